@@ -1,0 +1,43 @@
+"""The data plane: from a user's call through matching to a ring or a socket, in one translation unit.
+
+The GIL is the engine's lock. Code that reads a transport (`draining` is set) therefore never runs
+Python code, which could switch threads or call back in. Whatever needs more becomes a Chore.
+"""
+
+include "engine/system.pxi"
+include "engine/handle.pxi"
+
+# What is sent
+include "engine/memory.pxi"
+include "engine/layout.pxi"
+include "engine/arrays.pxi"
+include "engine/bufferspec.pxi"
+include "engine/rawbuffer.pxi"
+include "engine/encoder.pxi"
+include "engine/decoder.pxi"
+include "engine/pickling.pxi"
+include "engine/kernels.pxi"
+
+# How it gets there
+include "engine/peers.pxi"
+include "engine/operation.pxi"
+include "engine/matching.pxi"
+include "engine/link.pxi"
+include "engine/protocol.pxi"
+include "engine/rendezvous.pxi"
+include "engine/segment.pxi"
+include "engine/sm.pxi"
+include "engine/tcp.pxi"
+include "engine/progress.pxi"
+include "engine/lifecycle.pxi"
+
+# Collectives
+include "engine/schedule.pxi"
+include "engine/algorithms.pxi"
+include "engine/collectives.pxi"
+
+# What users hold
+include "engine/status.pxi"
+include "engine/request.pxi"
+include "engine/comm_p2p.pxi"
+include "engine/comm_collective.pxi"

@@ -1,0 +1,109 @@
+# NumPy arrays without NumPy's headers. Asking an array for its buffer costs as much as sending it,
+# so the common ones are read through the leading fields of their struct, which NumPy's ABI fixes.
+
+cdef struct ArrayFields:
+    PyObject head
+    char* data
+    int ndim
+    Py_ssize_t* shape
+    Py_ssize_t* strides
+    PyObject* base
+    PyObject* dtype
+    int flags
+
+cdef struct PlainType:
+    PyObject* dtype
+    PyObject* layout
+    size_t itemsize
+    char code
+
+cdef enum:
+    C_ORDER = 1
+    FORTRAN_ORDER = 2
+    WRITEABLE = 0x400
+    PLAIN_TYPES = 18
+
+cdef str PLAIN_CODES = "dflBibhqHILQ?FDegG"  # commonest first
+cdef PlainType plain_types[PLAIN_TYPES]
+cdef object ndarray = None, float64 = None, int64 = None, empty_array = None
+cdef list plain_dtypes = []
+
+
+cdef bint find_numpy() except -1:
+    """Whether the program has imported NumPy. pyrte never imports it for a sender."""
+    global ndarray, float64, int64, empty_array
+    cdef int i
+    if ndarray is None and hasattr(sys.modules.get("numpy"), "empty"):
+        numpy = sys.modules["numpy"]
+        for i, code in enumerate(PLAIN_CODES):
+            dtype = numpy.dtype(code)
+            plain_dtypes.append(dtype)
+            layout = layouts_by_code[{"F": "Zf", "D": "Zd", "G": "Zg"}.get(code, code)]
+            plain_types[i] = PlainType(<PyObject*>dtype, <PyObject*>layout, dtype.itemsize, ord(code))
+        float64, int64, empty_array = numpy.float64, numpy.int64, numpy.empty
+        ndarray = numpy.ndarray
+    return ndarray is not None
+
+
+cdef inline PlainType* plain_array(obj, size_t* count) noexcept:
+    """The type and element count of a contiguous ndarray of native numbers; otherwise NULL."""
+    cdef ArrayFields* array = <ArrayFields*><void*>obj
+    cdef int i, axis
+    if type(obj) is not ndarray or not array.flags & (C_ORDER | FORTRAN_ORDER):
+        return NULL
+    for i in range(PLAIN_TYPES):
+        if plain_types[i].dtype == array.dtype:
+            count[0] = 1
+            for axis in range(array.ndim):
+                count[0] *= array.shape[axis]
+            return &plain_types[i]
+    return NULL
+
+
+# The DLPack structs, version 0.x, which __dlpack__() returns when asked for no other.
+cdef struct DLTensor:
+    char* data
+    int32_t device_type
+    int32_t device_id
+    int32_t ndim
+    uint8_t type_code
+    uint8_t type_bits
+    uint16_t type_lanes
+    int64_t* shape
+    int64_t* strides
+    uint64_t byte_offset
+
+cdef tuple DLPACK_HOST_DEVICES = (1, 3, 11)  # CPU, and CUDA's and ROCm's pinned host memory
+cdef dict DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 4: "bf", 5: "c", 6: "b"}
+cdef str GPU_ADVICE = "pyrte cannot send or receive GPU memory: copy the array to the host first"
+
+
+cdef bint tensor_is_contiguous(DLTensor* tensor, bint fortran) noexcept:
+    cdef int64_t expected = 1
+    cdef int i, axis
+    for i in range(tensor.ndim):
+        axis = i if fortran else tensor.ndim - 1 - i
+        if tensor.shape[axis] > 1 and tensor.strides[axis] != expected:
+            return False
+        expected *= tensor.shape[axis]
+    return True
+
+
+cdef str view_tensor(Data data, obj):
+    """Point `data` at an object's DLPack tensor, and return its type code."""
+    cdef int axis
+    if obj.__dlpack_device__()[0] not in DLPACK_HOST_DEVICES:
+        raise BufferError(GPU_ADVICE)
+    data.owner = obj.__dlpack__()  # an unclaimed capsule frees its tensor when it goes
+    cdef DLTensor* tensor = <DLTensor*>PyCapsule_GetPointer(data.owner, "dltensor")
+    if tensor.ndim < 0 or (tensor.ndim and tensor.shape == NULL):
+        raise BufferError("the DLPack tensor has no valid shape")
+    data.size = tensor.type_bits * tensor.type_lanes // 8
+    for axis in range(tensor.ndim):
+        if tensor.shape[axis] < 0:
+            raise BufferError("the DLPack tensor has a negative size")
+        data.size *= tensor.shape[axis]
+    if data.size and tensor.strides and not (tensor_is_contiguous(tensor, False) or tensor_is_contiguous(tensor, True)):
+        raise BufferError("the DLPack tensor is not contiguous")
+    data.address = tensor.data + tensor.byte_offset
+    return f"{DLPACK_KINDS.get(tensor.type_code, 'V')}{tensor.type_bits // 8}"

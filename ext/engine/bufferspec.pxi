@@ -1,0 +1,265 @@
+# mpi4py's ways to name a buffer: `array`, `[array, count]`, `[array, (counts, displacements), type]`, ...
+
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class Buffer(Data):
+    """Items in a user's memory. Where they are not dense, `address` is a packed copy."""
+
+    cdef Layout layout
+    cdef char* items
+    cdef Py_buffer view
+
+    def __dealloc__(self):
+        if self.view.obj is not None and <void*>self.view.obj != NULL:
+            PyBuffer_Release(&self.view)
+
+    cdef void filled(self, size_t size) noexcept:
+        if self.address != self.items:
+            self.layout.transfer(self.items, self.address, size, True)
+
+    cdef void pack(self) noexcept:
+        if self.address != self.items:
+            self.layout.transfer(self.items, self.address, self.size, False)
+
+    cdef int expose(self, obj, bint writable, bint typed) except -1:
+        """Take all of `obj`'s memory; if `typed`, find its layout too."""
+        cdef size_t count
+        cdef PlainType* plain = plain_array(obj, &count)
+        cdef ArrayFields* array = <ArrayFields*><void*>obj
+        if plain != NULL and (array.flags & WRITEABLE or not writable):
+            self.owner = obj
+            self.address = array.data
+            self.size = count * plain.itemsize
+            self.layout = <Layout>plain.layout
+        elif obj is None or obj is bottom:
+            self.layout = byte_layout
+        elif PyObject_CheckBuffer(obj):
+            if ndarray is None and type(obj).__name__ == "ndarray":
+                find_numpy()
+            PyObject_GetBuffer(obj, &self.view, PyBUF_ANY_CONTIGUOUS | (PyBUF_FORMAT if typed else 0)
+                               | (PyBUF_WRITABLE if writable else 0))
+            self.address = <char*>self.view.buf
+            self.size = self.view.len
+            if typed:
+                self.layout = layout_of_format(self.view.format, self.view.itemsize)
+        elif hasattr(obj, "__dlpack__"):
+            code = view_tensor(self, obj)
+            if typed:
+                self.layout = layout_of_code(code)
+        elif hasattr(obj, "__cuda_array_interface__"):
+            raise BufferError(GPU_ADVICE)
+        else:
+            raise TypeError(f"expected a buffer such as a NumPy array, found {type(obj).__name__}; "
+                            "the lower-case methods send any Python object")
+        self.items = self.address
+        return 0
+
+    cdef int select(self, Py_ssize_t count, Py_ssize_t offset, Data memory) except -1:
+        """Narrow to `count` items that start `offset` bytes into `memory`."""
+        cdef Layout layout = self.layout
+        cdef Py_ssize_t last = (count - 1) * layout.extent
+        if count < 0:
+            raise MPIError(errors.ERR_COUNT, f"the count is {count}")
+        if not layout.prepared:
+            layout.prepare()
+        if count and layout.size:
+            if memory.address == NULL:
+                if layout.true_lb + offset < 4096:  # BOTTOM goes with absolute addresses
+                    raise MPIError(errors.ERR_BUFFER, f"{count} items were asked of an empty buffer")
+            elif memory.size and (
+                count > (<Py_ssize_t>1 << 62) // max(layout.size, layout.extent, -layout.extent)
+                or offset + max(last, 0) + layout.true_lb + layout.true_extent > <Py_ssize_t>memory.size
+                or offset + min(last, 0) + layout.true_lb < 0
+            ) and reaches_outside(memory, layout, offset, count):
+                raise MPIError(errors.ERR_BUFFER, f"{count} items of {layout.extent} bytes from byte {offset} "
+                                                  f"do not fit in a buffer of {memory.size} bytes")
+            elif not memory.size and layout.dense:
+                raise MPIError(errors.ERR_BUFFER, f"{count} items were asked of an empty buffer")
+        self.items = self.address = memory.address + offset
+        self.size = count * layout.size
+        if not layout.dense:
+            self.allocate(self.size)
+        return 0
+
+    @cython.cdivision(True)
+    cdef Py_ssize_t items_from(self, Py_ssize_t offset, Py_ssize_t blocks) except -1:
+        """The count per block, where the user gave none."""
+        cdef Py_ssize_t size = <Py_ssize_t>self.size - offset, extent = self.layout.extent
+        if size == 0:
+            return 0
+        if size < 0 or offset < 0:
+            raise ValueError(f"the displacement of {offset} bytes lies outside the buffer of {self.size} bytes")
+        if extent <= 0 or size % extent:
+            raise ValueError(f"cannot infer a count: {size} bytes are not a multiple of the datatype's {extent}")
+        if blocks > 1 and size // extent % blocks:
+            raise ValueError(f"cannot infer a count: {size // extent} items do not divide among {blocks} ranks")
+        return size // extent // blocks
+
+
+cdef bint reaches_outside(Data memory, Layout layout, Py_ssize_t offset, Py_ssize_t count) except -1:
+    """Whether items that overrun a buffer also leave the array that it is a view of.
+
+    Programs name a column as `[grid[0, 1:], 1, column_type]`, where the buffer only marks the start.
+    """
+    cdef Buffer whole = <Buffer>memory
+    array = memory.owner if memory.owner is not None else whole.view.obj
+    if not find_numpy() or not isinstance(array, ndarray) or not isinstance(array.base, ndarray):
+        return True
+    base = array.base
+    start = <uintptr_t>memory.address + offset + layout.true_lb - <object><uintptr_t>(<ArrayFields*><void*>base).data
+    last = (<object>count - 1) * layout.extent
+    return start + min(last, 0) < 0 or start + max(last, 0) + layout.true_extent > base.nbytes
+
+
+cdef Layout layout_of_format(const char* format, Py_ssize_t itemsize):
+    if format == NULL or (format[0] == b"B" and format[1] == 0):
+        return layouts_by_code["B"]
+    cdef Layout layout = layout_of_code(format.decode())
+    if layout.extent != itemsize and layout.size != 1:  # '<l' is 4 bytes to struct and 8 to ctypes
+        return layout_of_code(f"{'u' if format.decode().isupper() else 'i'}{itemsize}")
+    return layout
+
+
+cdef inline bint is_type_name(obj) except -1:
+    return is_datatype(obj) or isinstance(obj, str)
+
+
+cdef Buffer open_spec(spec, bint writable, bint vector, PyObject** counts, PyObject** displacements):
+    """Split a spec. The Buffer spans all of its memory, and the two results are borrowed from `spec`."""
+    cdef Buffer whole = Buffer.__new__(Buffer)
+    cdef PyObject** fields
+    cdef Py_ssize_t size
+    counts[0] = displacements[0] = <PyObject*>None
+    if not isinstance(spec, (list, tuple)):
+        whole.expose(spec, writable, True)
+        return whole
+    size = len(spec)
+    fields = items_of(spec)
+    if not 1 <= size <= 4:
+        raise ValueError(f"a buffer specification has 1 to 4 items, found {size}")
+    datatype = None
+    if size > 2 or (size == 2 and is_type_name(<object>fields[1])):
+        size -= 1
+        datatype = <object>fields[size]
+    if size == 3:
+        counts[0], displacements[0] = fields[1], fields[2]
+    elif size == 2:
+        amount = <object>fields[1]
+        counts[0] = fields[1]
+        if isinstance(amount, tuple) or (isinstance(amount, list) and not vector):
+            if len(amount) == 2:
+                counts[0], displacements[0] = items_of(amount)[0], items_of(amount)[1]
+            elif not vector:
+                raise ValueError(f"expected a count or (count, displacement), found {amount!r}")
+    whole.expose(<object>fields[0], writable, datatype is None)
+    if datatype is not None:
+        whole.layout = layout_of(datatype)
+    return whole
+
+
+cdef Buffer parse_buffer(spec, bint writable, Py_ssize_t blocks=1):
+    """The buffer of a message, or of `blocks` equal ones. A buffer to send is packed."""
+    cdef PyObject* count
+    cdef PyObject* displacement
+    cdef Buffer data = open_spec(spec, writable, False, &count, &displacement)
+    cdef Py_ssize_t offset = 0, items
+    if count == displacement == <PyObject*>None and data.layout.dense and blocks == 1 and (
+        data.layout.size and data.size & (data.layout.size - 1) == 0 == data.layout.size & (data.layout.size - 1)
+    ):
+        return data  # a whole number of dense items: spare the division
+    if displacement != <PyObject*>None:
+        offset = as_index(<object>displacement) * data.layout.extent
+    items = data.items_from(offset, blocks) if count == <PyObject*>None else as_index(<object>count)
+    data.select(items * blocks, offset, data)
+    if not writable:
+        data.pack()
+    return data
+
+
+cdef inline Py_ssize_t as_index(number) except? -1:
+    if not PyIndex_Check(number):
+        raise TypeError(f"expected an integer count or displacement, found {type(number).__name__}")
+    return number
+
+
+cdef Buffer block_of(Buffer whole, Layout layout, Py_ssize_t count, Py_ssize_t offset):
+    cdef Buffer block = Buffer.__new__(Buffer)
+    block.owner = whole
+    block.layout = layout
+    block.select(count, offset, whole)
+    block.pack()
+    return block
+
+
+cdef list per_rank(values, Py_ssize_t blocks, str what):
+    cdef list result = values.tolist() if type(values) is ndarray else list(values)
+    if len(result) != blocks:
+        raise ValueError(f"expected {blocks} {what}, one per rank, found {len(result)}")
+    return result
+
+
+cdef inline bint is_number(obj) except -1:
+    return PyIndex_Check(obj) and not getattr(obj, "ndim", 0)
+
+
+cdef list parse_blocks(spec, bint writable, Py_ssize_t blocks):
+    """One Buffer per rank, from the spec of a v-form collective."""
+    cdef PyObject* given_counts
+    cdef PyObject* given_displacements
+    cdef Buffer whole = open_spec(spec, writable, True, &given_counts, &given_displacements)
+    cdef Py_ssize_t i, items, count, position = 0, extent = whole.layout.extent
+    cdef list result = []
+    counts, displacements = <object>given_counts, <object>given_displacements
+    if counts is None:
+        items = whole.items_from(0, 1)
+        counts = [items // blocks + (i < items % blocks) for i in range(blocks)]
+    counts = [counts] * blocks if is_number(counts) else per_rank(counts, blocks, "counts")
+    if is_number(displacements):
+        displacements = [displacements * i for i in range(blocks)]
+    elif displacements is not None:
+        displacements = per_rank(displacements, blocks, "displacements")
+    for i in range(blocks):
+        count = int(counts[i])  # mpi4py takes the floats of np.zeros(size) here
+        if displacements is not None:
+            position = int(displacements[i])
+        result.append(block_of(whole, whole.layout, count, position * extent))
+        position += count
+    return result
+
+
+cdef list parse_typed_blocks(spec, bint writable, Py_ssize_t blocks):
+    """One Buffer per rank, from the spec of Alltoallw: displacements are bytes, and each has its type."""
+    if not isinstance(spec, (list, tuple)):
+        raise TypeError(f"expected [buffer, counts, displacements, datatypes], found {type(spec).__name__}")
+    if not 2 <= len(spec) <= 4:
+        raise ValueError(f"this buffer specification has 2 to 4 items, found {len(spec)}")
+    counts, displacements = ([1] * blocks, [0] * blocks) if len(spec) == 2 else spec[1] if len(spec) == 3 else spec[1:3]
+    cdef Buffer whole = Buffer.__new__(Buffer)
+    whole.expose(spec[0], writable, False)
+    return [
+        block_of(whole, layout_of(datatype), count, offset)
+        for count, offset, datatype in zip(per_rank(counts, blocks, "counts"),
+                                           per_rank(displacements, blocks, "displacements"),
+                                           per_rank(spec[len(spec) - 1], blocks, "datatypes"))
+    ]
+
+
+cdef Data raw_memory(obj, bint writable):
+    cdef Buffer data = Buffer.__new__(Buffer)
+    data.expose(obj, writable, False)
+    return data
+
+
+def pack(items, datatype, packed, Py_ssize_t position, bint unpack):
+    """Copy all of `items` to or from `packed[position:]`, and return the position after them."""
+    cdef Buffer data = parse_buffer((items, datatype), unpack)
+    cdef Data stream = raw_memory(packed, not unpack)
+    if position < 0 or position + data.size > stream.size:
+        raise MPIError(errors.ERR_TRUNCATE, f"{data.size} bytes from position {position} do not fit in {stream.size}")
+    if unpack:
+        copy_bytes(data.address, stream.address + position, data.size)
+        data.filled(data.size)
+    else:
+        copy_bytes(stream.address + position, data.address, data.size)
+    return position + data.size

@@ -1,0 +1,107 @@
+# What all MPI objects share: each is a handle to state that its copies also refer to.
+
+cdef dict numbered = {}  # id -> state, for handles that were turned into integers
+
+
+@cython.no_gc
+cdef class Handle:
+    """A reference to an MPI object. A null handle refers to nothing and is false."""
+
+    cdef public object _state
+    cdef public object _constant  # the name in the MPI module, if this very handle is predefined
+    cdef object __weakref__
+
+    def __init__(self, *args, **kwargs):
+        pass
+
+    def __cinit__(self, *args, **kwargs):
+        if args or kwargs:
+            self.copy_from(args[0] if args else kwargs.get(self._kind.lower()))
+
+    cdef int copy_from(self, other) except -1:
+        if isinstance(other, Handle) and other._kind == self._kind:
+            self._state = (<Handle>other)._state
+        elif other is not None:
+            raise TypeError(f"expected a {self._kind}, found {type(other).__name__}")
+        return 0
+
+    def __eq__(self, other):
+        if not isinstance(other, Handle) or other._kind != self._kind:
+            return NotImplemented
+        return self._state is (<Handle>other)._state
+
+    def __bool__(self):
+        return self._state is not None
+
+    def __reduce__(self):
+        if self._constant is not None:
+            return self._constant
+        for constant in vars(sys.modules["pyrte.MPI"]).values():
+            if isinstance(constant, Handle) and constant == self:
+                return type(self), (constant,)
+        return self._reduce()
+
+    def _reduce(self):
+        raise ValueError(f"cannot pickle a {self._kind} that is not predefined")
+
+    @classmethod
+    def _of(cls, state):
+        cdef Handle handle = cls.__new__(cls)
+        handle._state = state
+        return handle
+
+    def _release(self):
+        numbered.pop(id(self._state), None)
+        if self._constant is None:
+            self._state = None
+
+    def free(self):
+        """Call Free, unless the handle is null or predefined."""
+        if self._state is not None and self._constant is None and not getattr(self._state, "predefined", False):
+            self.Free()
+
+    def toint(self):
+        if self._state is None:
+            return 0
+        numbered[id(self._state)] = self._state
+        return id(self._state)
+
+    @classmethod
+    def fromint(cls, arg):
+        if arg and arg not in numbered:
+            raise ValueError(f"{arg} is not a handle that pyrte made")
+        return cls._of(numbered.get(arg))
+
+
+@cython.final
+cdef class Marker:
+    """A stand-in for a buffer: BOTTOM, IN_PLACE or BUFFER_AUTOMATIC."""
+
+    cdef str name
+    cdef int value
+
+    def __init__(self, str name, int value):
+        self.name = name
+        self.value = value
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, NULL, 0, False, flags)
+
+    def __int__(self):
+        return self.value
+
+    def __bool__(self):
+        return self.value != 0
+
+    def __repr__(self):
+        return self.name
+
+    def __reduce__(self):
+        return self.name
+
+
+cdef Marker bottom = Marker("BOTTOM", 0)
+cdef Marker in_place = Marker("IN_PLACE", -1)
+BOTTOM = bottom
+IN_PLACE = in_place
+BUFFER_AUTOMATIC = Marker("BUFFER_AUTOMATIC", -2)

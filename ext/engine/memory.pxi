@@ -1,0 +1,151 @@
+# The bytes of a message, and the memory behind them.
+
+cdef enum:
+    SPARE_BLOCKS = 8
+    SPARE_FROM = 128 * KiB
+    SPARE_BYTES = 256 * MiB
+    HUGE_PAGE = 2 * MiB
+
+cdef struct Span:
+    char* address
+    size_t size
+
+cdef struct HeapBlock:
+    uint64_t offset  # in the segment's file; 0 for private memory
+    uint64_t size
+    char* address
+
+# Fresh pages cost more to fault in than to fill, so a few large blocks are kept for the next message.
+cdef Span spare[SPARE_BLOCKS]
+cdef size_t spare_bytes = 0
+cdef int next_evicted = 0
+
+
+cdef Span take_block(size_t size) noexcept:
+    """At least `size` bytes; the address is NULL if there is no memory."""
+    global spare_bytes
+    cdef Span block = Span(NULL, size)
+    cdef int i
+    if size < SPARE_FROM:
+        block.address = <char*>malloc(size or 1)
+        return block
+    for i in range(SPARE_BLOCKS):
+        if size <= spare[i].size <= size + size // 2:
+            block = spare[i]
+            spare[i] = Span(NULL, 0)
+            spare_bytes -= block.size
+            return block
+    if posix_memalign(<void**>&block.address, HUGE_PAGE if size >= HUGE_PAGE else LINE, size):
+        block.address = NULL
+    elif size >= HUGE_PAGE:
+        madvise(block.address, size, MADV_HUGEPAGE)
+    return block
+
+
+cdef void return_block(Span block) noexcept:
+    global spare_bytes, next_evicted
+    cdef int i
+    if not SPARE_FROM <= block.size <= SPARE_BYTES // 2:
+        free(block.address)
+        return
+    while True:
+        if spare_bytes + block.size <= SPARE_BYTES:
+            for i in range(SPARE_BLOCKS):
+                if spare[i].address == NULL:
+                    spare[i] = block
+                    spare_bytes += block.size
+                    return
+        next_evicted = (next_evicted + 1) % SPARE_BLOCKS
+        free(spare[next_evicted].address)
+        spare_bytes -= spare[next_evicted].size
+        spare[next_evicted] = Span(NULL, 0)
+
+
+cdef inline void copy_bytes(char* target, const char* source, size_t size) noexcept:
+    if size < MiB:
+        memmove(target, source, size)
+    else:
+        with nogil:
+            memmove(target, source, size)
+
+
+@cython.no_gc
+@cython.internal
+cdef class Data:
+    """What one message carries: contiguous bytes, or for a large object a list of parts."""
+
+    cdef char* address
+    cdef size_t size
+    cdef list parts  # of Data; `size` is their sum and `address` is unused
+    cdef Span block  # memory that this object owns
+    cdef object owner  # keeps memory alive that it does not own
+
+    def __dealloc__(self):
+        if self.block.address != NULL:
+            return_block(self.block)
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, self.address, self.size, False, flags)
+
+    cdef int allocate(self, size_t size) except -1:
+        if self.block.address != NULL:
+            return_block(self.block)
+        self.block = take_block(size)
+        if self.block.address == NULL:
+            raise MemoryError(f"cannot allocate {size} bytes for a message")
+        self.address = self.block.address
+        self.size = size
+        return 0
+
+    cdef size_t make_room(self, size_t size) except? 0:
+        """Get ready for a message of `size` bytes, and say how many of them fit."""
+        return min(size, self.size)
+
+    cdef void filled(self, size_t size) noexcept:
+        """The first `size` bytes have arrived."""
+
+    cdef int assign(self, Data source) except -1:
+        if source.address != self.address:
+            copy_bytes(self.address, source.address, min(source.size, self.size))
+        return 0
+
+    cdef Data blank(self):
+        """A place for another value like this one."""
+        return new_data(self.size)
+
+    cdef Data slice(self, size_t start, size_t size):
+        return borrow(self.address + start, size, self)
+
+
+cdef inline Data new_data(size_t size):
+    cdef Data data = Data.__new__(Data)
+    data.allocate(size)
+    return data
+
+
+cdef inline Data borrow(char* address, size_t size, owner):
+    cdef Data data = Data.__new__(Data)
+    data.address = address
+    data.size = size
+    data.owner = owner
+    return data
+
+
+cdef Data copy_of(const char* address, size_t size):
+    cdef Data data = new_data(size)
+    copy_bytes(data.address, address, size)
+    return data
+
+
+cdef Data flattened(Data data):
+    if data.parts is None:
+        return data
+    cdef Data whole = new_data(data.size), part
+    cdef size_t offset = 0
+    for part in data.parts:
+        copy_bytes(whole.address + offset, part.address, part.size)
+        offset += part.size
+    return whole
+
+
+cdef Data nothing = Data.__new__(Data)

@@ -1,0 +1,229 @@
+# Work in progress.
+
+@cython.no_gc
+@cython.internal
+cdef class Chore:
+    """Work that was found while draining a transport, and is done afterwards, in order."""
+
+    cdef PyObject* next_chore
+    cdef bint queued
+
+    cdef int run(self) except -1:
+        return 0
+
+
+cdef PyObject* first_chore = NULL
+cdef PyObject* last_chore = NULL
+cdef bint draining = False
+cdef list graveyard = []
+
+
+cdef void defer(Chore chore) noexcept:
+    global first_chore, last_chore
+    if chore.queued:
+        return
+    chore.queued = True
+    Py_INCREF(chore)
+    if first_chore == NULL:
+        first_chore = <PyObject*>chore
+    else:
+        (<Chore>last_chore).next_chore = <PyObject*>chore
+    last_chore = <PyObject*>chore
+    stir()
+
+
+cdef int run_chores() except -1:
+    global first_chore
+    cdef Chore chore
+    while first_chore != NULL:
+        chore = <Chore>first_chore
+        Py_DECREF(chore)
+        first_chore = chore.next_chore
+        chore.next_chore = NULL
+        chore.queued = False
+        chore.run()
+    while graveyard:
+        graveyard.pop()
+    return 0
+
+
+cdef inline void bury(obj) noexcept:
+    """Call before dropping what may hold a user's object: its finalizer must wait for the drain to end."""
+    if draining and obj is not None and references(<PyObject*>obj) == 1:
+        graveyard.append(obj)
+
+
+cdef struct Node:
+    Node* next
+    Node* previous
+    PyObject* item  # NULL while the node is in no table
+    uint64_t channel
+    int32_t source
+    int32_t tag
+
+
+@cython.no_gc
+@cython.internal
+cdef class Operation(Chore):
+    """Something that a call can wait for. Used as it is, it is a send."""
+
+    cdef bint done
+    cdef bint cancelled
+    cdef int error
+    cdef str reason
+    cdef Context context
+    cdef int rank  # the other side; for a receive, the actual source once it is known
+    cdef int tag
+    cdef Data data
+    cdef size_t size
+    cdef Peer peer
+    cdef uint64_t id  # during a rendezvous
+    cdef int frames  # queued frames that the operation waits for
+    cdef Schedule schedule  # the non-blocking collective to resume
+    cdef Operation sibling  # the next that the same step of a collective waits for
+
+    def __dealloc__(self):
+        bury(self.data)
+        bury(self.context)
+
+    cdef inline void complete(self) noexcept:
+        global completions
+        self.done = True
+        completions += 1
+        if self.schedule is not None:
+            defer(self.schedule)
+            self.schedule = None
+        stir()
+
+    cdef void fail(self, int error, str reason) noexcept:
+        if not self.done:
+            self.error = error
+            self.reason = reason
+            self.complete()
+
+    cdef inline int check(self) except -1:
+        if self.error:
+            raise self.exception()
+        return 0
+
+    cdef object exception(self):
+        return MPIError(self.error, self.reason) if self.context is None else self.context.error(self.error, self.reason)
+
+    cdef str hopeless(self, bint waiting):
+        """Why this can never complete, or None. Unless `waiting`, a rank that merely finished is no reason."""
+        return None
+
+    cdef int give_up_if_hopeless(self, bint waiting) except -1:
+        reason = None if self.done else self.hopeless(waiting)
+        if reason is not None:
+            self.withdraw()
+            self.fail(errors.ERR_PROC_ABORTED, reason)
+        return 0
+
+    cdef bint withdraw(self) noexcept:
+        """Take back what has not been matched yet."""
+        return False
+
+    cdef int cancel(self) except -1:
+        if self.id and not self.done:
+            notify(self.peer, RETRACT, self.id, 0)
+        return 0
+
+    cdef str describe(self):
+        """What a blocked rank waits for, or None if something outside the job could end the wait."""
+        return f"sending to {self.peer} with tag {self.tag}"
+
+
+cdef uint64_t completions = 0
+
+
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class Receive(Operation):
+    cdef Node node
+    cdef uint64_t order  # of posting
+    cdef Members senders
+    cdef uint32_t signature  # of its collective, or 0
+    cdef bint exact  # any other size is an error
+    cdef Spans spans
+    cdef size_t missing
+    cdef uint64_t offer  # the sender's id, if it waits to hear that the copy is done
+
+    cdef size_t accept(self, Header* header, size_t size) except? 0:
+        """Take on a matching message, and return how many of its bytes to store."""
+        self.rank = header.source
+        self.tag = header.tag
+        if self.signature and (header.signature != self.signature or (self.exact and size != self.data.size)):
+            self.error = errors.ERR_TRUNCATE if header.signature == self.signature else errors.ERR_OTHER
+            self.reason = disagreement(self.context.rank, self.signature, self.data.size if self.exact else -1,
+                                       header.source, header.signature, size if self.exact else -1)
+            return 0
+        self.size = self.data.make_room(size)
+        if self.size < size:
+            self.error = errors.ERR_TRUNCATE
+            self.reason = f"a message of {size} bytes from rank {self.rank} does not fit in {self.size} bytes"
+        return self.size
+
+    cdef inline void finish(self) noexcept:
+        self.data.filled(self.size)
+        self.complete()
+
+    cdef str hopeless(self, bint waiting):
+        cdef int rank
+        if self.peer is not None:  # matched: the loss of its link ends it
+            return None
+        if self.rank != ANY_SOURCE:
+            reason = self.senders.departure(self.rank)
+            if reason is None or not (waiting or self.senders.peer(self.rank).job.died):
+                return None
+            return f"rank {self.rank} will never send what this call waits for: {reason}"
+        reason = self.senders.casualty()
+        if reason is not None or not waiting or self.senders.rank == 0 == self.senders.size - 1:
+            return reason
+        for rank in range(self.senders.size):
+            if rank != self.senders.rank and self.senders.departure(rank) is None:
+                return None
+        if self.senders.rank != UNDEFINED and len(sys._current_frames()) > 1:
+            return None
+        return "no rank is left to send what this call waits for: all others have finished"
+
+    cdef bint withdraw(self) noexcept:
+        if self.node.item == NULL:
+            return False
+        unpost(self)
+        return True
+
+    cdef int cancel(self) except -1:
+        if self.withdraw():
+            self.cancelled = True
+            self.complete()
+        return 0
+
+    cdef str describe(self):
+        source = "any rank" if self.rank == ANY_SOURCE else self.senders.peer(self.rank)
+        return f"receiving from {source} with {'any tag' if self.tag == ANY_TAG else f'tag {self.tag}'}"
+
+
+@cython.final
+@cython.internal
+cdef class AnyOf(Operation):
+    """Stands for several operations while a call waits for the first of them."""
+
+    cdef list operations
+
+    cdef int give_up_if_hopeless(self, bint waiting) except -1:
+        cdef Operation operation
+        cdef bint doomed = True
+        for operation in self.operations:
+            doomed = doomed and operation.hopeless(True) is not None
+        for operation in self.operations:
+            operation.give_up_if_hopeless(doomed)
+            if operation.done:
+                break
+        return 0
+
+    cdef str describe(self):
+        cdef Operation operation
+        waits = [operation.describe() for operation in self.operations if not operation.done]
+        return " or ".join(waits[:3]) + (f" or {len(waits) - 3} more" if len(waits) > 3 else "")

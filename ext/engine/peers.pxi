@@ -1,0 +1,163 @@
+# Who there is to talk to: jobs, their processes, groups of them, and communicators.
+
+cdef dict jobs = {}  # jobid -> Job, while it runs
+cdef int dead_jobs = 0
+cdef uint64_t my_name = 0
+cdef Job my_job = None
+
+
+@cython.no_gc
+@cython.final
+cdef class Job:
+    """One job, this rank's own or one that it has met."""
+
+    cdef readonly uint32_t jobid
+    cdef public object record  # what the Python runtime knows of it
+    cdef readonly str ended  # None while it runs; then how it ended
+    cdef readonly bint died
+    cdef readonly uint64_t frames_sent, frames_received
+    cdef public bint crowded  # it has more ranks on this node than CPUs
+    cdef readonly dict peers  # vpid -> Peer, for those that were used
+    cdef readonly set finished  # vpids whose last message has arrived
+    cdef readonly dict history  # once it has ended: vpid -> (transport, interface, state, messages, bytes)
+    cdef Segment segment
+    cdef dict slots  # vpid -> its region of the segment
+
+    def __init__(self, uint32_t jobid, record):
+        self.jobid = jobid
+        self.record = record
+        self.peers = {}
+        self.finished = set()
+        self.slots = {}
+        self.history = {}
+
+    def shares_memory_with(self, vpid):
+        return vpid in self.slots
+
+    cdef Peer peer(self, uint32_t vpid):
+        cdef Peer peer = self.peers.get(vpid)
+        if peer is None:
+            peer = Peer.__new__(Peer)
+            peer.name = <uint64_t>self.jobid << 32 | vpid
+            peer.job = self
+            peer.links = new_list()
+            if self.ended is None:
+                self.peers[vpid] = peer
+        return peer
+
+
+@cython.no_gc
+@cython.final
+cdef class Peer:
+    """Another process, or this one."""
+
+    cdef readonly uint64_t name
+    cdef readonly Job job
+    cdef readonly Link link  # carries every frame whose order matters
+    cdef readonly list links  # all, with those that only receive or carry bulk data
+    cdef readonly bint awaits_farewell
+    cdef SharedLink shared
+    cdef size_t backlog  # bytes sent eagerly that it has not yet matched
+    cdef size_t credit  # bytes of its eager messages that were matched here, and not yet reported
+
+    def __str__(self):
+        of_job = "" if self.job is my_job else f" of job {self.job.jobid:08x}"
+        return f"rank {<uint32_t>self.name}{of_job}"
+
+
+cdef Peer find_peer(uint64_t name):
+    cdef Job job = jobs.get(name >> 32)
+    return None if job is None else job.peer(<uint32_t>name)
+
+
+@cython.final
+cdef class Members:
+    """An ordered set of processes. A Peer is made only for those that are used."""
+
+    cdef readonly object names  # a range or a tuple
+    cdef readonly int size
+    cdef readonly int rank  # of this process, or UNDEFINED
+    cdef readonly dict jobs
+    cdef PyObject** peers
+
+    def __init__(self, names):
+        cdef Job job
+        self.names = names if isinstance(names, range) else tuple(names)
+        self.size = len(self.names)
+        self.rank = self.names.index(my_name) if my_name in self.names else UNDEFINED
+        self.peers = <PyObject**>calloc(self.size + 1, sizeof(PyObject*))
+        if self.peers == NULL:
+            raise MemoryError
+        self.jobs = {}
+        for jobid in {name >> 32 for name in (self.names[:1] if isinstance(names, range) else self.names)}:
+            job = jobs.get(jobid)
+            if job is None:
+                job = Job(jobid, None)
+                job.ended = "has ended"
+            self.jobs[jobid] = job
+
+    def __dealloc__(self):
+        cdef int i
+        if self.peers != NULL:
+            for i in range(self.size):
+                Py_XDECREF(self.peers[i])
+            free(self.peers)
+
+    cdef inline Peer peer(self, int rank):
+        if self.peers[rank] == NULL:
+            self.meet(rank)
+        return <Peer>self.peers[rank]
+
+    cdef int meet(self, int rank) except -1:
+        cdef uint64_t name = self.names[rank]
+        cdef Peer peer = (<Job>self.jobs[name >> 32]).peer(<uint32_t>name)
+        Py_INCREF(peer)
+        self.peers[rank] = <PyObject*>peer
+        return 0
+
+    cdef str departure(self, int rank):
+        """Why that member will send nothing more, or None."""
+        cdef uint64_t name = self.names[rank]
+        cdef Job job = self.jobs[name >> 32]
+        if job.ended is not None:
+            return f"its job {job.jobid:08x} {job.ended}"
+        return "it has finished" if <uint32_t>name in job.finished else None
+
+    cdef str casualty(self):
+        cdef Job job
+        for job in self.jobs.values():
+            if job.died:
+                return f"job {job.jobid:08x} {job.ended}"
+        return None
+
+
+cdef enum:
+    # Added to a context's id, which is a multiple of 4.
+    POINT_TO_POINT = 0
+    COLLECTIVE = 1
+    WITHIN_GROUP = 2  # the part of an intercommunicator's collective that stays on one side
+    REMEMBERED_COLLECTIVES = 16
+
+
+cdef class Context:
+    """The state of a communicator. A subclass gives `teams(root)` and may override `error`."""
+
+    cdef readonly uint64_t id
+    cdef readonly Members local, remote  # one object, except in an intercommunicator
+    cdef readonly int rank
+    cdef readonly bint inter
+    cdef int32_t sequence  # collectives begun, which is the tag of the latest
+    cdef int unfinished  # collectives in progress
+    cdef uint32_t signatures[REMEMBERED_COLLECTIVES]
+    cdef dict teams_by_root
+
+    def __init__(self, uint64_t id, Members local, Members remote=None):
+        self.id = id & ~<uint64_t>3
+        self.local = local
+        self.inter = remote is not None
+        self.remote = remote if self.inter else local
+        self.rank = local.rank
+
+    def error(self, code, text):
+        """The exception to raise for an error on this communicator."""
+        return MPIError(code, text)

@@ -1,0 +1,270 @@
+# Objects as messages, and MPI.pickle.
+#
+# A message is always one valid pickle. Large arrays are not copied into it: the message is then a
+# list of parts, [head, array, joint, array, ..., tail], that together spell
+#     functools.partial(pickle.loads, skeleton, buffers=[bytearray, ...])()
+# A receiver that wants the object gives each array memory of its own and reads only the skeleton.
+
+from _pickle import dumps as pickle_dumps, loads as pickle_loads  # the pickle module would import re
+
+cdef bytes PARTED_HEAD = b"\x80\x05cfunctools\npartial\ncpickle\nloads\n\x8e"
+cdef bytes PARTED_MIDDLE = b"\x86}\x8c\x07buffers("
+cdef bytes PARTED_TAIL = b"ls\x92)R."
+
+cdef enum:
+    HIGHEST_PROTOCOL = 5
+    INLINE_SIZE = 96
+
+
+@cython.final
+@cython.internal
+cdef class ArrayCollector:
+    """The buffer_callback that keeps NumPy's large arrays out of a pickle."""
+
+    cdef list arrays
+    cdef bint saw_readonly
+
+    def __call__(self, pickle_buffer):
+        view = pickle_buffer.raw()
+        if not find_numpy() or not isinstance(view.obj, ndarray):
+            return True
+        self.saw_readonly |= view.readonly
+        if self.arrays is None:
+            self.arrays = []
+        if view.nbytes < SEPARATE_FROM or len(self.arrays) == MOST_SEPARATE:
+            return True
+        self.arrays.append(raw_memory(view, False))
+        return False
+
+
+cdef class Pickle:
+    """How objects are turned into bytes and back."""
+
+    cdef object custom_dumps, custom_loads, protocol
+    cdef public Py_ssize_t THRESHOLD
+
+    def __cinit__(self, *args, **kwargs):
+        self.protocol = HIGHEST_PROTOCOL
+        self.THRESHOLD = 256 * KiB
+
+    def __init__(self, dumps=None, loads=None, protocol=None, threshold=None):
+        self.custom_dumps = None if dumps is pickle_dumps else dumps
+        self.custom_loads = None if loads is pickle_loads else loads
+        self.PROTOCOL = protocol
+        self.THRESHOLD = 256 * KiB if threshold is None else threshold
+
+    @property
+    def PROTOCOL(self):
+        return self.protocol
+
+    @PROTOCOL.setter
+    def PROTOCOL(self, protocol):
+        self.protocol = HIGHEST_PROTOCOL if protocol is None and self.custom_dumps is None else protocol
+
+    def dumps(self, obj):
+        dumps = self.custom_dumps or pickle_dumps
+        return dumps(obj) if self.protocol is None else dumps(obj, self.protocol)
+
+    def loads(self, data):
+        return (self.custom_loads or pickle_loads)(data)
+
+    def dumps_oob(self, obj):
+        """A pickle, and the buffers of at least THRESHOLD bytes that were kept out of it."""
+        buffers = []
+
+        def keep_large(pickle_buffer):
+            if memoryview(pickle_buffer).nbytes < self.THRESHOLD:
+                return True
+            buffers.append(buffer.frombuffer(pickle_buffer.raw(), memoryview(pickle_buffer).readonly))
+            return False
+
+        return (self.custom_dumps or pickle_dumps)(obj, HIGHEST_PROTOCOL, buffer_callback=keep_large), buffers
+
+    def loads_oob(self, data, buffers):
+        return (self.custom_loads or pickle_loads)(data, buffers=buffers)
+
+
+cdef Pickle pickler = Pickle()
+pickle = pickler
+
+
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class Pickled(Data):
+    """An object on its way: its pickle, its value, or both."""
+
+    cdef object value  # a private copy, once `decoded`
+    cdef bint decoded
+    cdef bint borrowed  # the parts are the sender's own arrays
+    cdef char small[INLINE_SIZE]
+
+    cdef size_t make_room(self, size_t size) except? 0:
+        self.forget()
+        if size <= INLINE_SIZE:
+            self.address = self.small
+            self.size = size
+        else:
+            self.allocate(size)
+        return size
+
+    cdef inline void forget(self) noexcept:
+        if self.parts is not None or self.value is not None or self.owner is not None:
+            bury(self.parts)
+            bury(self.value)
+            bury(self.owner)
+            self.parts = self.value = self.owner = None
+        self.address = NULL
+        self.decoded = self.borrowed = False
+
+    cdef int assign(self, Data source) except -1:
+        cdef Pickled other = <Pickled>source
+        if other is self:
+            return 0
+        if other.decoded and is_immutable(other.value):
+            self.hold(other.value)
+            return 0
+        other.encode()
+        if other.parts is None:
+            self.make_room(other.size)
+            copy_bytes(self.address, other.address, other.size)
+        else:
+            self.forget()
+            self.parts, self.size, self.borrowed = other.parts, other.size, True
+        return 0
+
+    cdef Data blank(self):
+        return Pickled.__new__(Pickled)
+
+    cdef inline void hold(self, value) noexcept:
+        self.forget()
+        self.value = value
+        self.decoded = True
+
+    cdef inline int encode(self) except -1:
+        if self.address == NULL and self.parts is None:
+            self.dump(self.value)
+        return 0
+
+    cdef int dump(self, obj) except -1:
+        cdef Encoder out
+        cdef ArrayCollector collector
+        cdef list arrays
+        cdef int i
+        if pickler.custom_dumps is not None or pickler.protocol != HIGHEST_PROTOCOL:
+            return self.adopt(pickler.dumps(obj))
+        if encode_simple(obj, &out):
+            self.size = out.cursor - scratch
+            if self.size <= INLINE_SIZE:
+                self.address = self.small
+            else:
+                self.allocate(self.size)
+            memcpy(self.address, scratch, self.size)
+            if out.arrays:
+                arrays = new_list()  # no finalizer may run, and encode, while the arrays are only noted
+                for i in range(out.arrays):
+                    arrays.append(raw_memory(<object>separate_arrays[i], False))
+                self.assemble(arrays)
+            return 0
+        if ndarray is None and not find_numpy():
+            return self.adopt(pickle_dumps(obj, HIGHEST_PROTOCOL))
+        collector = ArrayCollector.__new__(ArrayCollector)
+        skeleton = pickle_dumps(obj, HIGHEST_PROTOCOL, buffer_callback=collector)
+        if collector.saw_readonly:  # protocol 5 would deliver a read-only array
+            return self.adopt(pickle_dumps(obj, 4))
+        self.adopt(skeleton)
+        if collector.arrays:
+            self.assemble(collector.arrays)
+        return 0
+
+    cdef int adopt(self, pickled) except -1:
+        cdef Data data = raw_memory(pickled, False)
+        self.owner, self.address, self.size = data, data.address, data.size
+        return 0
+
+    cdef int assemble(self, list arrays) except -1:
+        cdef Data array, part
+        cdef list parts = []
+        joint = b"".join((PARTED_HEAD, length_field(self.size), self.address[:self.size], PARTED_MIDDLE))
+        for array in arrays:
+            parts.append(raw_memory(joint + b"\x96" + length_field(array.size), False))
+            parts.append(array)
+            joint = b""
+        parts.append(raw_memory(PARTED_TAIL, False))
+        self.parts, self.borrowed, self.address, self.size = parts, True, NULL, 0
+        for part in parts:
+            self.size += part.size
+        return 0
+
+    cdef int capture(self) except -1:
+        """Stop depending on the sender's arrays."""
+        cdef Data part
+        if self.borrowed:
+            self.parts = [copy_of(part.address, part.size) for part in self.parts]
+            self.borrowed = False
+        return 0
+
+    cdef object load(self):
+        """The object, as a copy of its own."""
+        if not self.decoded:
+            self.value = self.decode()
+            self.decoded = True
+        return self.value
+
+    cdef object decode(self):
+        cdef Data whole, head
+        cdef size_t start = len(PARTED_HEAD) + 8
+        if self.size == 0:
+            return None
+        if pickler.custom_loads is not None:
+            whole = flattened(self)
+            return pickler.custom_loads(whole.address[:whole.size])
+        if self.parts is None:
+            return unpickle(self.address, self.size, None)
+        self.capture()
+        head = self.parts[0]
+        return unpickle(head.address + start, max(head.size, start) - start, self.parts[1::2])
+
+
+cdef extern from "Python.h":
+    int PyGC_Enable()
+    int PyGC_Disable()
+
+
+cdef list new_list():
+    """An empty list, made without a chance for finalizers to run."""
+    cdef bint was_enabled = PyGC_Disable()
+    cdef list result = []
+    if was_enabled:
+        PyGC_Enable()
+    return result
+
+
+cdef inline bytes length_field(uint64_t size):
+    return (<char*>&size)[:8]
+
+
+cdef object unpickle(char* data, size_t size, list buffers):
+    value = decode_simple(data, size, buffers)
+    if value is not UNREAD:
+        return value
+    view = borrow(data, size, None)
+    return pickle_loads(view) if buffers is None else pickle_loads(view, buffers=buffers)
+
+
+cdef inline bint is_immutable(obj) noexcept:
+    kind = type(obj)
+    return pickler.custom_dumps is None and (kind is float or kind is int or kind is float64 or kind is bool)
+
+
+cdef inline Pickled pickled(obj):
+    cdef Pickled data = Pickled.__new__(Pickled)
+    data.dump(obj)
+    if is_immutable(obj):
+        data.value = obj
+        data.decoded = True
+    return data
+
+
+cdef inline Pickled awaited():
+    return Pickled.__new__(Pickled)

@@ -1,0 +1,196 @@
+# Sending and receiving: eager messages, flow control, and what each kind of frame sets off.
+
+cdef enum:
+    MESSAGE_COST = 384  # what an unexpected message takes besides its payload
+    CREDIT_STEP = 256 * KiB
+
+cdef size_t backlog_limit = 32 * MiB  # per peer; start() lowers it for a large job
+cdef bint finished = False
+cdef str unusable = "pyrte has not started"
+
+
+cdef inline int require_running() except -1:
+    if unusable is not None:
+        raise MPIError(errors.ERR_OTHER, unusable)
+    return 0
+
+
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class Arrival(Chore):
+    """A frame that was kept: an unexpected message, an offer, or a notice."""
+
+    cdef Header header
+    cdef Peer peer
+    cdef Node nodes[PATTERNS]
+    cdef Data payload
+    cdef size_t size  # of the message
+    cdef bint whole
+    cdef str loss  # why the rest will never come
+    cdef Receive receive  # once matched
+
+    cdef int run(self) except -1:
+        cdef int kind = frame_kind(&self.header)
+        cdef uint64_t value = notice_value(&self.header)
+        if kind == OFFER:
+            fetch_offered(self)
+        elif kind == CREDIT:
+            self.peer.backlog -= min(value, self.peer.backlog)
+        elif kind == FAREWELL:
+            self.peer.job.finished.add(<uint32_t>self.peer.name)
+            notify(self.peer, FAREWELL_SEEN, 0, 0)
+        elif kind == FAREWELL_SEEN:
+            self.peer.awaits_farewell = False
+        else:
+            continue_rendezvous(self, kind, value)
+        return 0
+
+    cdef int hand_to(self, Receive receive) except -1:
+        receive.peer = self.peer
+        if self.loss is not None:
+            receive.fail(errors.ERR_PROC_ABORTED, self.loss)
+        elif frame_kind(&self.header) == OFFER:
+            self.receive = receive
+            defer(self)
+        elif not self.whole:
+            self.receive = receive
+        else:
+            if receive.accept(&self.header, self.size):
+                memcpy(receive.data.address, self.payload.address, receive.size)
+            receive.finish()
+            give_credit(self.peer, self.size)
+        return 0
+
+
+cdef int notify(Peer peer, int kind, uint64_t id, uint64_t value, Data payload=nothing) except -1:
+    cdef Header header = notice_header(kind, id, value, payload.size)
+    if peer.job.ended is None and route(peer).failure is None:
+        peer.link.send(&header, payload.address, payload)
+    return 0
+
+
+cdef inline int give_credit(Peer peer, size_t size) except -1:
+    cdef size_t credit = peer.credit + size + MESSAGE_COST
+    peer.credit = credit if credit < CREDIT_STEP else 0
+    if credit >= CREDIT_STEP:
+        notify(peer, CREDIT, 0, credit)
+    return 0
+
+
+cdef inline int begin_frame(Link link) except -1:
+    """Find the place for the payload of the frame whose header has just been read."""
+    cdef Header* header = &link.header
+    cdef int kind = frame_kind(header)
+    cdef size_t size = frame_size(header)
+    cdef Receive receive
+    cdef Arrival arrival
+    if kind == DATA:
+        return begin_data(link)
+    if not 0 < kind < KINDS or size > (EAGER_LIMIT if kind == EAGER else LARGEST_REGION) or (
+        kind <= OFFER and (header.source < 0 or header.tag < 0)
+    ):
+        return link_broke(link, "it carried a malformed frame")
+    if kind == EAGER:
+        receive = take_posted(header)
+        if receive is not None:
+            receive.peer = link.peer
+            link.reader = receive
+            link.room = receive.accept(header, size)
+            link.target = receive.data.address
+            return 0
+    arrival = Arrival.__new__(Arrival)
+    arrival.header, arrival.peer, arrival.size = header[0], link.peer, size
+    arrival.payload = new_data(size) if size else nothing
+    link.reader, link.target, link.room = arrival, arrival.payload.address, size
+    if kind == EAGER and not (finished and header.channel & 3 == POINT_TO_POINT):
+        keep_unexpected(arrival)
+    return 0
+
+
+cdef inline int end_frame(Link link) except -1:
+    # A reply to this very process comes straight back in, so nothing of the link is read after one.
+    cdef Chore reader = link.reader
+    cdef int kind = frame_kind(&link.header)
+    cdef size_t size = frame_size(&link.header)
+    cdef Arrival arrival
+    link.reader = None
+    if reader is None:
+        return 0
+    if type(reader) is Receive:
+        if kind == DATA:
+            return count_copied(<Receive>reader, size)
+        (<Receive>reader).finish()
+        return give_credit(link.peer, size)
+    arrival = <Arrival>reader
+    arrival.whole = True
+    if kind == OFFER:
+        return match_offer(link, arrival)
+    if kind != EAGER:
+        defer(arrival)
+    elif arrival.receive is not None:
+        arrival.hand_to(arrival.receive)
+    elif finished and arrival.nodes[0].item == NULL:
+        give_credit(link.peer, size)
+    return 0
+
+
+cdef inline Operation new_send(Context context, Peer peer, int tag, Data data):
+    cdef Operation send = Operation.__new__(Operation)
+    send.context, send.peer, send.tag, send.data, send.size = context, peer, tag, data, data.size
+    return send
+
+
+cdef Operation start_send(Context context, uint64_t channel, Peer peer, int tag, Data data, bint synchronous,
+                          uint32_t signature):
+    """Send a message. Returns None if that is already complete."""
+    cdef Header header = Header(channel, context.rank, tag, <uint32_t>EAGER << 24 | <uint32_t>data.size, signature)
+    cdef bint small = data.size <= EAGER_LIMIT and not synchronous
+    cdef Operation send
+    cdef Frame frame
+    require_running()
+    if small and peer.backlog > backlog_limit:
+        progress()  # credit may be waiting
+    cdef Link link = peer.link
+    if link is None and peer.job.ended is None:
+        link = route(peer)
+        run_chores()  # asks the daemon for a socket
+    if peer.job.ended is not None or link.failure is not None:
+        if small and peer.job.ended is not None and not peer.job.died:
+            return None
+        send = new_send(context, peer, tag, data)
+        send.fail(errors.ERR_PROC_ABORTED,
+                  f"cannot send to {peer}: {link.failure if peer.job.ended is None else 'its job ' + peer.job.ended}")
+        return send
+    link.messages_sent += 1
+    link.bytes_sent += data.size
+    if not small or peer.backlog > backlog_limit:
+        send = new_send(context, peer, tag, data)
+        offer(send, &header, small)
+        return send
+    if data.parts is not None:
+        data = flattened(data)
+    peer.backlog += data.size + MESSAGE_COST
+    frame = link.send(&header, data.address, data)
+    if frame is None:
+        return None
+    frame.operation = send = new_send(context, peer, tag, data)
+    send.frames = 1
+    return send
+
+
+cdef inline Receive new_receive(Context context, Members senders, int source, int tag, Data data):
+    cdef Receive receive = Receive.__new__(Receive)
+    receive.context, receive.senders, receive.rank, receive.tag, receive.data = context, senders, source, tag, data
+    return receive
+
+
+cdef inline int start_receive(Receive receive, uint64_t channel) except -1:
+    require_running()
+    cdef Arrival arrival = find_unexpected(channel, receive.rank, receive.tag)
+    if arrival is None:
+        post(receive, channel)
+    else:
+        take_unexpected(arrival)
+        arrival.hand_to(receive)
+    return 0

@@ -1,0 +1,321 @@
+# Messages that stay with their sender until they are matched.
+#
+# Where the receiver can reach the sender's memory it copies the message itself, so the sender may be
+# computing; a sender that is waiting copies chunks too. Otherwise the sender streams DATA frames.
+
+cdef struct Region:  # a message's place in its process; `spans` Span structs follow
+    uint64_t id
+    uint64_t size
+    uint64_t spans
+    uint64_t droppable  # it was only offered because of the backlog
+    HeapBlock heap
+
+cdef enum:
+    MOST_SPANS = 2 * MOST_SEPARATE + 1
+    LARGEST_REGION = 256 * KiB
+    STRIPE = 512 * KiB
+    HELP_FROM = 64 * KiB
+
+cdef dict offered = {}  # id -> send
+cdef dict fetching = {}  # id -> Receive
+cdef uint64_t last_id = 0
+
+
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class Spans:
+    """The stretches of memory that hold a message, in this process or another."""
+
+    cdef Data description  # a Region and its spans, as sent
+    cdef Region* region
+    cdef Span* spans
+    cdef Data ends  # each span's end, as an offset in the message
+    cdef bint mapped  # the addresses are valid in this process
+    cdef object mapping
+
+    cdef bint read(self, Data description) except -1:
+        """False if the description is malformed."""
+        cdef size_t i, end = 0
+        self.description = description
+        self.region = <Region*>description.address
+        self.spans = <Span*>(self.region + 1)
+        if description.size < sizeof(Region) or not 0 < self.region.spans <= MOST_SPANS or (
+            description.size != sizeof(Region) + self.region.spans * sizeof(Span)
+        ):
+            return False
+        self.ends = new_data(self.region.spans * sizeof(size_t))
+        for i in range(self.region.spans):
+            if self.spans[i].size >> 48:
+                return False
+            end += self.spans[i].size
+            (<size_t*>self.ends.address)[i] = end
+        return end == self.region.size
+
+    cdef Span at(self, size_t offset) noexcept nogil:
+        """The rest of the span that holds `offset`, which must lie in the message."""
+        cdef size_t* ends = <size_t*>self.ends.address
+        cdef size_t middle, low = 0, high = self.region.spans - 1
+        while low < high:
+            middle = (low + high) // 2
+            if ends[middle] <= offset:
+                low = middle + 1
+            else:
+                high = middle
+        return Span(self.spans[low].address + self.spans[low].size - (ends[low] - offset), ends[low] - offset)
+
+
+cdef Spans spans_of(Data data, size_t size, uint64_t id):
+    cdef size_t i, count = 1 if data.parts is None else len(data.parts)
+    cdef Data description = new_data(sizeof(Region) + count * sizeof(Span))
+    cdef Region* region = <Region*>description.address
+    cdef Span* table = <Span*>(region + 1)
+    cdef Spans spans = Spans.__new__(Spans)
+    region[0] = Region(id, size, count, False, HeapBlock(0, 0, NULL))
+    if data.parts is None:
+        table[0] = Span(data.address, size)
+        region.heap = heap_block_around(data.address, size)
+    else:
+        for i in range(count):
+            table[i] = Span((<Data>data.parts[i]).address, (<Data>data.parts[i]).size)
+    spans.read(description)
+    return spans
+
+
+cdef int offer(Operation send, Header* header, bint droppable) except -1:
+    global last_id
+    last_id += 1
+    send.id = last_id
+    offered[send.id] = send
+    cdef Data description = spans_of(send.data, send.size, send.id).description
+    (<Region*>description.address).droppable = droppable
+    header.kind_and_size = <uint32_t>OFFER << 24 | description.size
+    send.peer.link.send(header, description.address, description)
+    return 0
+
+
+cdef int match_offer(Link link, Arrival arrival) except -1:
+    cdef Spans remote = Spans.__new__(Spans)
+    if not remote.read(arrival.payload):
+        return link_broke(link, "it carried a malformed offer")
+    arrival.size = remote.region.size
+    cdef Receive receive = take_posted(&arrival.header)
+    if receive is not None:
+        arrival.hand_to(receive)
+    elif finished:
+        refuse(arrival)
+    else:
+        keep_unexpected(arrival)
+    return 0
+
+
+cdef int refuse(Arrival arrival) except -1:
+    cdef Region* region = <Region*>arrival.payload.address
+    return notify(arrival.peer, DONE if region.droppable else REFUSE, region.id, 0)
+
+
+cdef int make_places(Receive receive, Arrival arrival, Spans remote) except -1:
+    cdef size_t i
+    if not isinstance(receive.data, Pickled) or remote.region.spans == 1:
+        receive.accept(&arrival.header, arrival.size)
+        return 0
+    receive.accept(&arrival.header, 0)
+    if not receive.error:
+        receive.data.parts = [new_data(remote.spans[i].size) for i in range(remote.region.spans)]
+        receive.data.address = NULL
+        receive.data.size = receive.size = arrival.size
+    return 0
+
+
+cdef int fetch_offered(Arrival arrival) except -1:
+    global last_id
+    cdef Receive receive = arrival.receive
+    cdef Peer peer = arrival.peer
+    cdef Spans remote = Spans.__new__(Spans)
+    remote.read(arrival.payload)
+    try:
+        make_places(receive, arrival, remote)
+    except MemoryError as error:
+        receive.error, receive.reason, receive.size = errors.ERR_NO_MEM, str(error), 0
+    if peer.job.ended is not None or route(peer).failure is not None:
+        receive.fail(errors.ERR_PROC_ABORTED, f"{peer} is gone, and its message with it")
+        return 0
+    if receive.size == 0:
+        receive.finish()
+        return notify(peer, DONE, remote.region.id, 0)
+    last_id += 1
+    receive.id, receive.missing = last_id, receive.size
+    receive.spans = spans_of(receive.data, receive.size, receive.id)
+    fetching[receive.id] = receive
+    if not peer.link.reach(remote):
+        return notify(peer, ACCEPT, remote.region.id, 0, receive.spans.description)
+    receive.offer = remote.region.id
+    return pull(receive, remote)
+
+
+cdef int pull(Receive receive, Spans remote) except -1:
+    cdef Peer peer = receive.peer
+    cdef uint64_t ticket = 0
+    cdef Py_ssize_t copied
+    cdef int pid = peer.shared.pid if peer.link is peer.shared else 0
+    if pid and receive.size >= HELP_FROM and not crowded:
+        ticket = open_shared_copy()
+    if ticket:
+        try:
+            notify(peer, HELP, receive.offer, ticket, receive.spans.description)
+            copied = copy_chunks(&my_mailbox.copy_cursor, ticket, receive.spans, remote, receive.size, pid, None)
+        finally:
+            close_shared_copy()
+    else:
+        copied = receive.size if copy_range(receive.spans, remote, 0, receive.size, pid, False) else -1
+    if copied >= 0:
+        return count_copied(receive, copied)
+    fetching.pop(receive.id, None)
+    receive.fail(errors.ERR_OTHER, f"cannot read the message in the memory of {peer}: {strerror(errno).decode()}")
+    return notify(peer, REFUSE, receive.offer, 0)
+
+
+cdef Py_ssize_t copy_chunks(uint64_t* cursor, uint64_t ticket, Spans local, Spans remote, size_t size, int pid,
+                            Operation send) except -2:
+    """Copy chunks until the other side has claimed the rest. Returns the bytes copied, or -1."""
+    cdef size_t chunk = min(<size_t>(2 * MiB), (size // (2 if size <= MiB else 4) + 4095) & ~<size_t>4095)
+    cdef size_t start, end, copied = 0
+    cdef uint64_t claim
+    while True:
+        claim = shared_load(cursor)
+        start = <uint32_t>claim * chunk
+        if claim >> 32 != ticket or start >= size:
+            return copied
+        if not shared_replace(cursor, claim, claim + 1):
+            continue
+        end = min(start + chunk, size)
+        if copy_range(local, remote, start, end, pid, send is not None):
+            copied += end - start
+        elif send is None:
+            return -1
+        else:
+            stream(send, local, remote.region.id, start, end, False)
+
+
+cdef bint copy_range(Spans local, Spans remote, size_t start, size_t end, int pid, bint outward) noexcept:
+    cdef Span near, far
+    cdef ssize_t count = 1
+    with nogil:
+        while start < end and count > 0:
+            near, far = local.at(start), remote.at(start)
+            count = near.size = far.size = min(near.size, far.size, end - start, <size_t>1024 * MiB)
+            if remote.mapped:
+                memmove(far.address if outward else near.address, near.address if outward else far.address, count)
+            elif outward:
+                count = process_vm_writev(pid, <iovec*>&near, 1, <iovec*>&far, 1, 0)
+            else:
+                count = process_vm_readv(pid, <iovec*>&near, 1, <iovec*>&far, 1, 0)
+            start += count
+    return count > 0
+
+
+cdef int count_copied(Receive receive, size_t size) except -1:
+    receive.missing -= min(size, receive.missing)
+    if receive.missing == 0 and not receive.done:
+        del fetching[receive.id]
+        receive.finish()
+        if receive.offer:
+            notify(receive.peer, DONE, receive.offer, 0)
+    return 0
+
+
+cdef int begin_data(Link link) except -1:
+    cdef Receive receive = fetching.get(link.header.channel)
+    cdef uint64_t offset = notice_value(&link.header)
+    if receive is None:
+        return 0
+    if receive.peer is not link.peer or offset >= receive.size or link.remaining > receive.spans.at(offset).size:
+        return link_broke(link, "it carried data that nobody asked for")
+    link.reader, link.target, link.room = receive, receive.spans.at(offset).address, link.remaining
+    return 0
+
+
+cdef int stream(Operation send, Spans local, uint64_t receive_id, size_t start, size_t end, bint completes) except -1:
+    """Send part of a message as DATA frames, striped over the peer's links."""
+    cdef Link link, first = send.peer.link
+    cdef list links = [link for link in send.peer.links if link is first or (link.carries_bulk and not link.failure)]
+    cdef size_t stripe = LARGEST_FRAME if len(links) == 1 else min(<size_t>STRIPE, (end - start) // len(links) + 1)
+    cdef Py_ssize_t turn = 0
+    cdef Span span
+    cdef Header header
+    cdef Frame frame
+    while start < end:
+        span = local.at(start)
+        span.size = min(span.size, end - start, stripe)
+        link = links[turn % len(links)]
+        first.bytes_sent -= span.size
+        link.bytes_sent += span.size
+        header = notice_header(DATA, receive_id, start, span.size)
+        frame = link.send(&header, span.address, send.data)
+        if frame is not None and completes:
+            frame.operation = send
+            send.frames += 1
+        start += span.size
+        turn += 1
+    if completes and not send.frames:
+        send.complete()
+    return 0
+
+
+cdef int continue_rendezvous(Arrival notice, int kind, uint64_t value) except -1:
+    cdef uint64_t id = notice.header.channel
+    cdef Operation operation = (fetching if kind == HELPED else offered).get(id)
+    cdef Spans remote
+    cdef Arrival arrival
+    if kind == RETRACT:
+        for arrival in all_unexpected():
+            if arrival.peer is notice.peer and frame_kind(&arrival.header) == OFFER and (
+                (<Region*>arrival.payload.address).id == id
+            ):
+                take_unexpected(arrival)
+                notify(notice.peer, RETRACTED, id, 0)
+        return 0
+    if operation is None or operation.peer is not notice.peer:
+        return 0
+    if kind == HELPED:
+        return count_copied(<Receive>operation, value)
+    if kind == ACCEPT or kind == HELP:
+        remote = Spans.__new__(Spans)
+        if not remote.read(notice.payload) or remote.region.size > operation.size:
+            return link_broke(operation.peer.link, "it carried a malformed reply")
+        if kind == HELP:
+            return help_copy(operation, remote, value)
+        del offered[id]
+        return stream(operation, spans_of(operation.data, operation.size, id), remote.region.id, 0,
+                      remote.region.size, True)
+    del offered[id]
+    if kind == REFUSE:
+        operation.fail(errors.ERR_PROC_ABORTED, f"{notice.peer} will never receive this message of "
+                                                f"{operation.size} bytes with tag {operation.tag}: it has finished")
+    else:
+        operation.cancelled = kind == RETRACTED
+        operation.complete()
+    return 0
+
+
+cdef int help_copy(Operation send, Spans remote, uint64_t ticket) except -1:
+    cdef SharedLink link = send.peer.shared
+    cdef Py_ssize_t copied
+    if link is None or link.failure is not None or not link.reach(remote):
+        return 0
+    cdef Segment _mapped = send.peer.job.segment  # another thread may drop the job meanwhile
+    copied = copy_chunks(&link.mailbox.copy_cursor, ticket, spans_of(send.data, send.size, 0), remote,
+                         remote.region.size, link.pid, send)
+    if copied:
+        notify(send.peer, HELPED, remote.region.id, copied)
+    return 0
+
+
+cdef int abandon_rendezvous(Peer peer, str reason) except -1:
+    cdef Operation operation
+    for table in (offered, fetching):
+        for operation in list(table.values()):
+            if operation.peer is peer:
+                del table[operation.id]
+                operation.fail(errors.ERR_PROC_ABORTED, reason)
+    return 0

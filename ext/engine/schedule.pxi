@@ -1,0 +1,289 @@
+# A collective is straight-line code that calls send, receive, wait, copy and combine on a Schedule.
+# A blocking collective performs each step at once; a non-blocking one records them for progress to play.
+
+cdef enum Action:
+    SEND, RECEIVE, WAIT, COPY, COMBINE, UNPACK
+
+cdef enum Collective:
+    BARRIER = 1
+    BCAST, GATHER, SCATTER, ALLGATHER, ALLTOALL, REDUCE_TO_ROOT, ALLREDUCE, REDUCE_SCATTER, SCAN, EXSCAN
+    OF_OBJECTS = 16
+
+cdef tuple COLLECTIVE_NAMES = (None, "Barrier", "Bcast", "Gather", "Scatter", "Allgather", "Alltoall", "Reduce",
+                               "Allreduce", "Reduce_scatter", "Scan", "Exscan")
+
+cdef enum:
+    NO_ROOT = 0x7fffff
+    CACHED_ROOTS = 64
+
+
+cdef str name_collective(uint32_t signature, Py_ssize_t size):
+    """A signature travels in each message of a collective: kind:5 | operation:4 | root:23."""
+    cdef int kind = signature >> 27 & ~OF_OBJECTS, op = signature >> 23 & 15, root = signature & NO_ROOT
+    if not BARRIER <= kind <= EXSCAN or op > OP_NO_OP:
+        return "an unknown collective"
+    name = COLLECTIVE_NAMES[kind].lower() if signature >> 27 & OF_OBJECTS else COLLECTIVE_NAMES[kind]
+    details = (f", op={OP_NAMES[op]}" if kind >= REDUCE_TO_ROOT else "") + (
+        "" if root == NO_ROOT else f", root={root}") + (f", {size} bytes" if size >= 0 and kind != BARRIER else "")
+    return f"{name}({details[2:]})"
+
+
+cdef str disagreement(int rank, uint32_t signature, Py_ssize_t size, int other, uint32_t other_signature,
+                      Py_ssize_t other_size):
+    return (f"the ranks disagree on a collective: rank {rank} called {name_collective(signature, size)}, "
+            f"but rank {other} called {name_collective(other_signature, other_size)}")
+
+
+cdef str stray_collective(Context context):
+    """A message that none of the completed collectives took shows that its sender made another call."""
+    cdef Arrival stray = find_unexpected(context.id + COLLECTIVE, ANY_SOURCE, ANY_TAG)
+    if stray is None or context.unfinished:
+        return None
+    cdef uint32_t age = (context.sequence - stray.header.tag) & 0x7fffffff
+    if age >> 30:  # its sender is ahead
+        return None
+    discard(stray)
+    cdef uint32_t mine = context.signatures[stray.header.tag % REMEMBERED_COLLECTIVES]
+    return disagreement(context.rank, mine if age < REMEMBERED_COLLECTIVES else 0, -1, stray.header.source,
+                        stray.header.signature, stray.size if mine == stray.header.signature else -1)
+
+
+def find_disagreement(Context context):
+    return stray_collective(context)
+
+
+@cython.final
+cdef class Team:
+    """Ranks of a communicator's own group that do one level of a collective together."""
+
+    cdef object ranks  # None for all of them, in order
+    cdef int size, index, leader
+    cdef bint top  # there is no level above
+    cdef bint on_node, crowded
+
+    def __init__(self, ranks, int index, int leader, bint top, bint on_node, bint crowded):
+        self.ranks = None if isinstance(ranks, range) else ranks
+        self.size = len(ranks)
+        self.index, self.leader, self.top, self.on_node, self.crowded = index, leader, top, on_node, crowded
+
+    cdef inline int member(self, int index) except -1:
+        return index if self.ranks is None else self.ranks[index]
+
+
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class Step:
+    cdef int action, rank
+    cdef bint across
+    cdef Data data, left, right
+
+
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class Schedule(Operation):
+    cdef list steps  # None if blocking
+    cdef Py_ssize_t played
+    cdef bint playing, counted
+    cdef bint exact  # each message must have the size that its receiver expects
+    cdef uint32_t signature
+    cdef Operator operator
+    cdef Layout layout
+    cdef Operation outstanding
+    cdef object raised
+
+    def __dealloc__(self):
+        self.close()
+
+    cdef inline void open(self, int kind, int root=NO_ROOT) noexcept:
+        """Take the next place in the communicator's order of collectives, once the arguments are known good."""
+        cdef Context context = self.context
+        self.tag = context.sequence = (context.sequence + 1) & 0x7fffffff
+        self.signature = <uint32_t>kind << 27 | (NO_ROOT if context.inter else root & NO_ROOT) | (
+            0 if self.operator is None else self.operator.code << 23)
+        context.signatures[self.tag % REMEMBERED_COLLECTIVES] = self.signature
+        context.unfinished += 1
+        self.counted = True
+        self.exact = not kind & OF_OBJECTS
+
+    cdef inline void close(self) noexcept:
+        """Leave the order of collectives. If this one was cut short, its receives must take nothing later."""
+        while self.outstanding is not None:
+            self.outstanding.withdraw()
+            self.outstanding.schedule = None
+            self.outstanding = self.pop()
+        if self.counted:
+            self.counted = False
+            self.context.unfinished -= 1
+
+    cdef inline Operation pop(self):
+        cdef Operation rest = self.outstanding.sibling
+        self.outstanding.sibling = None
+        return rest
+
+    cdef inline int send(self, Data data, int rank, bint across=False) except -1:
+        return self.add(SEND, data, None, None, rank, across)
+
+    cdef inline int receive(self, Data data, int rank, bint across=False) except -1:
+        return self.add(RECEIVE, data, None, None, rank, across)
+
+    cdef inline int wait(self) except -1:
+        return self.add(WAIT, None, None, None, 0, False)
+
+    cdef inline int copy(self, Data target, Data source) except -1:
+        if target is source:
+            return 0
+        if not isinstance(target, Pickled) and (source.size > target.size or (self.exact and source.size < target.size)):
+            raise self.context.error(errors.ERR_TRUNCATE, f"in {name_collective(self.signature, -1)} this rank "
+                                     f"sends itself {source.size} bytes but expects {target.size}")
+        return self.add(COPY, target, source, None, 0, False)
+
+    cdef inline int combine(self, Data target, Data left, Data right) except -1:
+        return self.add(COMBINE, target, left, right, 0, False)
+
+    cdef inline int unpack(self, Buffer data) except -1:
+        return 0 if data.address == data.items else self.add(UNPACK, data, None, None, 0, False)
+
+    cdef inline int add(self, int action, Data data, Data left, Data right, int rank, bint across) except -1:
+        cdef Step step
+        if self.steps is None:
+            return self.perform(action, data, left, right, rank, across)
+        step = Step.__new__(Step)
+        step.action, step.data, step.left, step.right, step.rank, step.across = action, data, left, right, rank, across
+        self.steps.append(step)
+        return 0
+
+    cdef inline int perform(self, int action, Data data, Data left, Data right, int rank, bint across) except -1:
+        if action == SEND or action == RECEIVE:
+            return self.transfer(action == SEND, data, rank, across)
+        if action == WAIT:
+            return self.block()
+        if action == COMBINE:
+            return self.operator.combine(data, left, right, self.layout)
+        if action == COPY:
+            data.assign(left)
+        data.filled(data.size)
+        return 0
+
+    cdef int transfer(self, bint outward, Data data, int rank, bint across) except -1:
+        cdef Context context = self.context
+        cdef Members members = context.remote if across else context.local
+        cdef uint64_t channel = context.id + (COLLECTIVE if across or not context.inter else WITHIN_GROUP)
+        cdef Operation operation
+        cdef Receive receive
+        if outward:
+            if type(data) is Pickled:
+                (<Pickled>data).encode()
+            operation = start_send(context, channel, members.peer(rank), self.tag, data, False, self.signature)
+            if operation is None:
+                return 0
+        else:
+            operation = receive = new_receive(context, members, rank, self.tag, data)
+            receive.signature, receive.exact = self.signature, self.exact
+            start_receive(receive, channel)
+        if self.steps is not None and not operation.done:
+            operation.schedule = self
+        operation.sibling = self.outstanding
+        self.outstanding = operation
+        return 0
+
+    cdef inline bint settled(self) except -1:
+        """Whether every message so far is complete."""
+        while self.outstanding is not None and self.outstanding.done:
+            self.outstanding.check()
+            self.outstanding = self.pop()
+        return self.outstanding is None
+
+    cdef int block(self) except -1:
+        cdef Waiter waiter = Waiter(0, False)
+        while not self.settled():
+            step(&waiter, self)
+            self.check()
+        return 0
+
+    cdef object finish(self):
+        """End a blocking collective, or start a non-blocking one and return its request."""
+        self.wait()
+        if self.steps is not None:
+            self.run()
+            return request_for(self)
+        self.close()
+        if unexpected.count:
+            reason = stray_collective(self.context)
+            if reason is not None:
+                raise self.context.error(errors.ERR_OTHER, reason)
+        return None
+
+    cdef int run(self) except -1:
+        cdef Step next_step
+        if self.playing or self.done:
+            return 0
+        self.playing = True
+        try:
+            while self.played < len(self.steps):
+                next_step = self.steps[self.played]
+                if next_step.action != WAIT:
+                    self.perform(next_step.action, next_step.data, next_step.left, next_step.right, next_step.rank,
+                                 next_step.across)
+                elif not self.settled():
+                    return 0
+                self.played += 1
+        except Exception as error:  # it belongs to whoever waits for this request
+            self.error, self.raised = errors.ERR_OTHER, error
+        finally:
+            self.playing = False
+        self.close()
+        self.steps.clear()
+        self.complete()
+        return 0
+
+    cdef object exception(self):
+        return Operation.exception(self) if self.raised is None else self.raised
+
+    cdef str hopeless(self, bint waiting):
+        # The others may have given up already, so the death of any member dooms a collective.
+        reason = self.context.local.casualty() or self.context.remote.casualty()
+        cdef Operation operation = self.outstanding
+        while reason is None and operation is not None:
+            reason = operation.reason if operation.done else operation.hopeless(waiting)
+            operation = operation.sibling
+        return None if reason is None else f"{name_collective(self.signature, -1)} cannot complete: {reason}"
+
+    cdef bint withdraw(self) noexcept:
+        self.close()
+        return True
+
+    cdef str describe(self):
+        cdef Operation operation = self.outstanding
+        while operation is not None and operation.done:
+            operation = operation.sibling
+        if operation is None:
+            return None
+        other = (<Receive>operation).senders.peer(operation.rank) if operation.peer is None else operation.peer
+        return f"in {name_collective(self.signature, -1)}, waiting for {other}"
+
+    cdef inline list teams(self, int root):
+        """The levels that this rank takes part in, from its node upwards, led so that they end at `root`."""
+        cdef Context context = self.context
+        if context.teams_by_root is None or len(context.teams_by_root) > CACHED_ROOTS:
+            context.teams_by_root = {}
+        teams = context.teams_by_root.get(root)
+        if teams is None:
+            context.teams_by_root[root] = teams = context.teams(root)
+        return teams
+
+    cdef inline list ordered_teams(self, int root):
+        """As `teams`, but one level in rank order where the operation needs that."""
+        if self.operator is None or (self.operator.commutative and self.exact):
+            return self.teams(root)
+        return self.teams(-1)
+
+
+cdef inline Schedule new_schedule(Context context, bint blocking):
+    cdef Schedule schedule = Schedule.__new__(Schedule)
+    require_running()
+    schedule.context = context
+    if not blocking:
+        schedule.steps = []
+    return schedule

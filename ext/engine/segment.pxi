@@ -1,0 +1,165 @@
+# A job's shared memory on one node: one sparse memfd with a region per rank, and a heap behind them.
+#
+#   page 0    the heap's counter
+#   region    Mailbox | the inbox's claim words | the inbox | rings, one per busy sender
+#   heap      blocks of Alloc_mem and of shared windows; offsets are never used twice
+
+cdef enum:
+    PAGE = 64 * KiB  # the largest page of any supported machine
+    MOST_RINGS = 16
+    CACHED_MAPPINGS = 32
+
+cdef enum:
+    AWAKE, ASLEEP, ASLEEP_FOR_ROOM
+
+cdef struct RingControl:
+    uint64_t writer  # a process name, or 0
+    char apart[120]
+    uint64_t consumed
+    char apart2[120]
+
+cdef struct Mailbox:  # words that different processes write lie in different pairs of cache lines
+    uint64_t sleeping
+    uint64_t pid
+    uint64_t token  # a random word, which a peer must find at `token_address` to trust `pid`
+    uint64_t token_address
+    uint64_t doorbell_size
+    char doorbell[88]
+    uint64_t room_wanted
+    char apart[120]
+    uint64_t copy_cursor  # ticket:32 | next chunk:32
+    char apart2[120]
+    uint64_t inbox_head
+    char apart3[120]
+    uint64_t inbox_consumed
+    char apart4[120]
+    RingControl rings[MOST_RINGS]
+
+
+cdef char* map_shared(int fd, size_t offset, size_t size) except NULL:
+    cdef void* address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset)
+    if address == MAP_FAILED:
+        PyErr_SetFromErrno(OSError)
+    return <char*>address
+
+
+cdef int extend_file(int fd, size_t size) except -1:
+    # Unlike ftruncate, this cannot shrink the file under a rank that has just grown it.
+    if fallocate(fd, 0, size - 1, 1):
+        PyErr_SetFromErrno(OSError)
+    return 0
+
+
+@cython.no_gc
+@cython.final
+cdef class Segment:
+    cdef int fd
+    cdef char* base
+    cdef size_t size, region_size, inbox_size, ring_size
+    cdef int ranks, rings
+    cdef dict mappings  # offset -> Mapping, of other ranks' heap blocks
+
+    def __cinit__(self, int fd, int ranks):
+        """Map the segment of a job with `ranks` ranks on this node, and take over `fd`."""
+        self.fd = fd
+        self.ranks = ranks
+        self.mappings = {}
+        if ranks <= 64:
+            self.rings, self.ring_size, self.inbox_size = MOST_RINGS, 64 * KiB, 2 * MiB
+        else:
+            self.rings, self.ring_size, self.inbox_size = 8, 32 * KiB, 512 * KiB
+        self.region_size = PAGE + self.inbox_size // 8 + self.inbox_size + self.rings * self.ring_size
+        self.size = PAGE + ranks * self.region_size
+        extend_file(fd, self.size)
+        self.base = map_shared(fd, 0, self.size)
+
+    def __dealloc__(self):
+        if self.base != NULL:
+            munmap(self.base, self.size)
+        close(self.fd)
+
+    cdef inline Mailbox* mailbox(self, int slot) noexcept:
+        return <Mailbox*>(self.base + PAGE + slot * self.region_size)
+
+    cdef inbox inbox_of(self, Mailbox* mailbox) noexcept:
+        cdef char* claims = <char*>mailbox + PAGE
+        return inbox_view(claims + self.inbox_size // 8, claims, &mailbox.inbox_head, &mailbox.inbox_consumed,
+                          self.inbox_size // LINE)
+
+    cdef ring ring_of(self, Mailbox* mailbox, int index) noexcept:
+        cdef char* rings = <char*>mailbox + PAGE + self.inbox_size // 8 + self.inbox_size
+        return ring_view(rings + index * self.ring_size, &mailbox.rings[index].consumed, self.ring_size // LINE)
+
+    cdef Mapping map(self, uint64_t offset, size_t size):
+        cdef Mapping mapping = Mapping.__new__(Mapping)
+        mapping.address = map_shared(self.fd, offset, size)
+        mapping.size, mapping.offset = size, offset
+        return mapping
+
+    cdef Mapping cached(self, HeapBlock block):
+        cdef Mapping mapping = self.mappings.pop(block.offset, None)
+        if mapping is None:
+            mapping = self.map(block.offset, block.size)
+            if len(self.mappings) == CACHED_MAPPINGS:
+                del self.mappings[next(iter(self.mappings))]
+        self.mappings[block.offset] = mapping
+        return mapping
+
+
+from _bisect import bisect_right
+
+cdef list heap_starts = []  # the addresses of this rank's own blocks, sorted
+cdef list heap_extents = []  # their (offset, size)
+cdef Segment my_segment = None
+
+
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class Mapping(Data):
+    """A block of a segment's heap."""
+
+    cdef uint64_t offset
+    cdef bint listed
+    cdef int reclaimer  # the pid that gives the pages back; a forked child must not
+
+    def __dealloc__(self):
+        if self.address == NULL:
+            return
+        if self.listed and heap_starts is not None:
+            index = bisect_right(heap_starts, <uintptr_t>self.address) - 1
+            del heap_starts[index], heap_extents[index]
+        munmap(self.address, self.size)
+        if self.reclaimer == getpid() and my_segment is not None:
+            fallocate(my_segment.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, self.offset, self.size)
+
+
+def allocate_shared(size_t size):
+    """Zeroed memory that the node's other ranks can map, and its offset for them. None without a segment."""
+    if my_segment is None or unusable is not None:
+        return None
+    cdef size_t rounded = (size + PAGE) // PAGE * PAGE
+    cdef uint64_t offset = my_segment.size + shared_add(<uint64_t*>my_segment.base, rounded)
+    extend_file(my_segment.fd, offset + rounded)
+    cdef Mapping block = my_segment.map(offset, rounded)
+    block.reclaimer = getpid()
+    index = bisect_right(heap_starts, <uintptr_t>block.address)
+    heap_starts.insert(index, <uintptr_t>block.address)
+    heap_extents.insert(index, (offset, rounded))
+    block.listed = True
+    return buffer_over(block.slice(0, size), None, False), offset
+
+
+def map_block(Job job, uint64_t offset, size_t size):
+    """What a rank of `job` on this node got from allocate_shared."""
+    return buffer_over(job.segment.map(offset, size + 1).slice(0, size), None, False)
+
+
+cdef HeapBlock heap_block_around(char* address, size_t size) except *:
+    cdef HeapBlock block
+    cdef Py_ssize_t index = bisect_right(heap_starts, <uintptr_t>address) - 1 if heap_starts else -1
+    if index >= 0:
+        block = HeapBlock(heap_extents[index][0], heap_extents[index][1], <char*><uintptr_t>heap_starts[index])
+        if address + size <= block.address + block.size:
+            return block
+    return HeapBlock(0, 0, NULL)

@@ -1,0 +1,267 @@
+# The `sm` transport. A sender starts in the receiver's inbox, and claims a ring once it is busy.
+#
+# What the ring has no room for goes to the inbox. Order holds because the reader empties a sender's
+# ring before it takes that sender's inbox record, and the sender returns to the ring only when that
+# record is consumed.
+
+cdef struct InboxRecord:
+    uint64_t sender
+    uint32_t length
+    uint32_t ring  # the sender's ring + 1, or 0
+
+cdef enum:
+    FRAGMENT = 8 * KiB  # the reader copies one while the writer fills the next
+    SENDS_BEFORE_RING = 4
+    RECORDS_PER_TURN = 256
+
+cdef Mailbox* my_mailbox = NULL
+cdef inbox my_inbox
+cdef ring my_rings[MOST_RINGS]
+cdef PyObject* ring_senders[MOST_RINGS]  # SharedLink, or NULL
+cdef int rings_in_use = 0  # no ring from here on has a sender
+cdef int doorbell = -1
+cdef uint64_t my_token
+cdef uint32_t copy_tickets = 0
+cdef bint copy_open = False
+cdef set dead_writers = set()
+
+
+@cython.final
+@cython.internal
+cdef class SharedLink(Link):
+    cdef Mailbox* mailbox
+    cdef inbox inbox
+    cdef ring ring
+    cdef int ring_number  # + 1, or 0
+    cdef bint in_inbox
+    cdef unsigned inbox_writes
+    cdef int pid
+    cdef bint tried, reachable  # by process_vm_readv
+
+    cdef size_t write(self, const Header* header, const char* payload, size_t written) except? 0:
+        cdef size_t length, start = written, total = HEADER_SIZE + frame_size(header)
+        cdef char* place
+        while written < total:
+            length = min(total - written, <size_t>(FRAGMENT - sizeof(InboxRecord)))
+            if self.in_inbox and self.ring_number:
+                self.in_inbox = not inbox_delivered(&self.inbox)
+            place = NULL if self.in_inbox else ring_reserve(&self.ring, &length)
+            if place != NULL:
+                fill_record(place, length, header, payload, written)
+                ring_publish(&self.ring, length)
+            else:
+                length = self.write_to_inbox(length, header, payload, written)
+                if length == 0:
+                    break
+            written += length
+        if written > start and self.mailbox.sleeping:
+            wake(self.mailbox)
+        return written
+
+    cdef size_t write_to_inbox(self, size_t length, const Header* header, const char* payload, size_t written) noexcept:
+        length += sizeof(InboxRecord)
+        cdef InboxRecord* record = <InboxRecord*>inbox_reserve(&self.inbox, my_name >> 32, &length)
+        if record == NULL:
+            return 0
+        self.inbox_writes += 1
+        if not self.ring_number and self.inbox_writes % 1024 == SENDS_BEFORE_RING:
+            self.claim_ring()
+        length -= sizeof(InboxRecord)
+        record[0] = InboxRecord(my_name, length, self.ring_number)
+        fill_record(<char*>(record + 1), length, header, payload, written)
+        inbox_publish(&self.inbox)
+        self.in_inbox = self.connected = True
+        return length
+
+    cdef void claim_ring(self) noexcept:
+        cdef Segment segment = self.peer.job.segment
+        cdef int index
+        for index in range(segment.rings):
+            if shared_replace(&self.mailbox.rings[index].writer, 0, my_name):
+                self.ring = segment.ring_of(self.mailbox, index)
+                self.ring_number = index + 1
+                return
+
+    cdef bint reach(self, Spans remote) noexcept:
+        cdef uint64_t token = 0
+        cdef iovec near = iovec(&token, 8), far = iovec(<void*>self.mailbox.token_address, 8)
+        cdef HeapBlock block = remote.region.heap
+        cdef Mapping mapping
+        self.pid = self.mailbox.pid
+        if block.offset:
+            try:
+                remote.mapping = mapping = self.peer.job.segment.cached(block)
+                remote.spans[0].address = mapping.address + (remote.spans[0].address - block.address)
+                remote.mapped = True
+                return True
+            except OSError:
+                pass
+        if not self.tried:
+            # Containers refuse the call, or give the pid to another process.
+            self.tried = True
+            self.reachable = process_vm_readv(self.pid, &near, 1, &far, 1, 0) == 8 and token == self.mailbox.token
+        return self.reachable and remote.region.size >= DIRECT_FROM
+
+
+cdef void release_rings_of(uint32_t jobid) noexcept:
+    cdef int index
+    for index in range(my_segment.rings):
+        if shared_load(&my_mailbox.rings[index].writer) >> 32 == jobid:
+            ring_senders[index] = NULL
+            my_rings[index] = my_segment.ring_of(my_mailbox, index)
+            memset(my_rings[index].lines, 0, my_segment.ring_size)
+            shared_store(&my_mailbox.rings[index].consumed, 0)
+            shared_store(&my_mailbox.rings[index].writer, 0)
+
+
+cdef size_t DIRECT_FROM = 0
+
+
+cdef inline void fill_record(char* place, size_t length, const Header* header, const char* payload,
+                             size_t written) noexcept:
+    if written:
+        memcpy(place, payload + written - HEADER_SIZE, length)
+    else:
+        # The line that the reader polls is written last, so that it is taken from it only once.
+        memcpy(place + HEADER_SIZE, payload, length - HEADER_SIZE)
+        memcpy(place, header, HEADER_SIZE)
+
+
+cdef SharedLink shared_link(Peer peer):
+    """The link through shared memory, or None if the peer is not on this node."""
+    cdef SharedLink link
+    slot = peer.job.slots.get(<uint32_t>peer.name) if peer.shared is None else None
+    if slot is not None and my_segment is not None:
+        peer.shared = link = SharedLink.__new__(SharedLink)
+        link.attach(peer, "sm", "")
+        link.mailbox = peer.job.segment.mailbox(slot)
+        link.inbox = peer.job.segment.inbox_of(link.mailbox)
+        link.in_inbox = True
+    return peer.shared
+
+
+cdef inline bint shared_traffic() noexcept nogil:
+    cdef int index
+    for index in range(rings_in_use):
+        if ring_ready(&my_rings[index]):
+            return True
+    return my_mailbox != NULL and inbox_ready(&my_inbox)
+
+
+cdef inline int read_ring(int index) except -1:
+    cdef size_t length
+    cdef char* record = ring_peek(&my_rings[index], &length)
+    try:
+        if ring_senders[index] != NULL:
+            (<Link>ring_senders[index]).consume(record, length)
+    finally:
+        ring_consume(&my_rings[index], length)
+    return 0
+
+
+cdef int read_inbox() except -1:
+    global rings_in_use
+    cdef InboxRecord* record = <InboxRecord*>inbox_peek(&my_inbox)
+    cdef Peer peer = find_peer(record.sender)
+    cdef SharedLink link = None if peer is None else shared_link(peer)
+    try:
+        if link is not None:
+            if record.ring:
+                ring_senders[record.ring - 1] = <PyObject*>link
+                rings_in_use = max(rings_in_use, <int>record.ring)
+                while ring_ready(&my_rings[record.ring - 1]):
+                    read_ring(record.ring - 1)
+            link.consume(<char*>(record + 1), record.length)
+    finally:
+        inbox_consume(&my_inbox)
+    return 0
+
+
+cdef inline bint drain_shared() except -1:
+    """Read from each queue until an operation completes: the message after that may soon have its receive."""
+    cdef int index, records = 0, limit
+    cdef uint64_t before
+    for index in range(rings_in_use):
+        before, limit = completions, records + RECORDS_PER_TURN
+        while completions == before and records < limit and ring_ready(&my_rings[index]):
+            read_ring(index)
+            records += 1
+    before, limit = completions, records + RECORDS_PER_TURN
+    while completions == before and records < limit and inbox_ready(&my_inbox):
+        read_inbox()
+        records += 1
+    if records and my_mailbox.room_wanted:
+        wake_writers()
+    return records > 0
+
+
+cdef int skip_dead_writers() except -1:
+    while my_mailbox != NULL and inbox_writer(&my_inbox) in dead_writers:
+        inbox_consume(&my_inbox)
+    return 0
+
+
+cdef void wake(Mailbox* mailbox) noexcept:
+    if shared_exchange(&mailbox.sleeping, AWAKE) != AWAKE:
+        ring_doorbell(mailbox.doorbell, mailbox.doorbell_size)
+
+
+cdef void ring_doorbell(const char* address, size_t size) noexcept:
+    cdef int other
+    if sendto(doorbell, "", 1, MSG_DONTWAIT, <sockaddr*>address, size) < 0 and errno == EAGAIN:
+        # Datagrams count against their sender until they are read, so hundreds of sleepers fill it.
+        other = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0)
+        sendto(other, "", 1, MSG_DONTWAIT, <sockaddr*>address, size)
+        close(other)
+
+
+cdef void wake_writers() noexcept:
+    cdef Job job
+    cdef Py_ssize_t position = 0
+    cdef PyObject* value
+    cdef int slot
+    shared_store(&my_mailbox.room_wanted, False)
+    while PyDict_Next(jobs, &position, NULL, &value):
+        job = <Job>value
+        for slot in range(0 if job.segment is None else job.segment.ranks):
+            if shared_load(&job.segment.mailbox(slot).sleeping) == ASLEEP_FOR_ROOM:
+                wake(job.segment.mailbox(slot))
+
+
+cdef void announce_sleep(bint blocked) noexcept:
+    shared_store(&my_mailbox.sleeping, ASLEEP_FOR_ROOM if blocked else ASLEEP)
+    for link in backlogged:
+        if type(link) is SharedLink:
+            shared_store(&(<SharedLink>link).mailbox.room_wanted, True)
+
+
+cdef uint64_t open_shared_copy() noexcept:
+    """A ticket for the cursor that both sides claim chunks from, or 0 while another thread has it."""
+    global copy_tickets, copy_open
+    if copy_open:
+        return 0
+    copy_open = True
+    copy_tickets = copy_tickets % 0xffffffffU + 1
+    shared_store(&my_mailbox.copy_cursor, <uint64_t>copy_tickets << 32)
+    return copy_tickets
+
+
+cdef void close_shared_copy() noexcept:
+    global copy_open
+    copy_open = False
+    shared_store(&my_mailbox.copy_cursor, 0)
+
+
+cdef int open_mailbox(Segment segment, int slot) except -1:
+    global my_segment, my_mailbox, my_inbox, my_token
+    cdef int index
+    cdef Mailbox* mailbox = segment.mailbox(slot)
+    my_token = int.from_bytes(urandom(8), "little")
+    mailbox.pid, mailbox.token, mailbox.token_address = getpid(), my_token, <uintptr_t>&my_token
+    memcpy(mailbox.doorbell, doorbell_address, doorbell_size)
+    mailbox.doorbell_size = doorbell_size
+    my_inbox = segment.inbox_of(mailbox)
+    for index in range(segment.rings):
+        my_rings[index] = segment.ring_of(mailbox, index)
+    my_segment, my_mailbox = segment, mailbox
+    return 0

@@ -1,0 +1,167 @@
+# Declarations from C, and the constants that the hot paths compare with.
+
+cimport cython
+from cpython.buffer cimport (
+    PyBUF_ANY_CONTIGUOUS, PyBUF_FORMAT, PyBUF_WRITABLE, PyBuffer_FillInfo, PyBuffer_Release,
+    PyObject_CheckBuffer, PyObject_GetBuffer,
+)
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.dict cimport PyDict_Next
+from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
+from cpython.float cimport PyFloat_AS_DOUBLE
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.number cimport PyIndex_Check
+from cpython.object cimport PyObject
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from cpython.unicode cimport PyUnicode_DecodeUTF8
+from libc.errno cimport EAGAIN, EINTR, errno
+from libc.math cimport INFINITY, NAN, copysign, fabs, frexp, ldexp, rint
+from libc.stdint cimport (
+    int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t,
+)
+from libc.stdlib cimport calloc, free, malloc, realloc
+from libc.string cimport memcmp, memcpy, memmove, memset, strerror
+from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap
+from posix.stdlib cimport posix_memalign
+from posix.time cimport CLOCK_MONOTONIC, CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
+from posix.uio cimport iovec
+from posix.unistd cimport close, getpid
+
+import sys
+from os import urandom
+
+from pyrte import error_classes as errors
+from pyrte.errors import MPIError
+
+
+cdef extern from "Python.h":
+    Py_ssize_t references "Py_REFCNT"(PyObject*)
+    PyObject** items_of "PySequence_Fast_ITEMS"(object)
+    bint PyUnicode_IS_ASCII(object)
+    const char* PyUnicode_AsUTF8AndSize(object, Py_ssize_t*) except NULL
+
+cdef extern from "queues.h" nogil:
+    enum: LINE
+    ctypedef struct ring:
+        char* lines
+        uint64_t capacity
+        uint64_t position
+    ctypedef struct inbox:
+        uint64_t position
+    ring ring_view(char* lines, void* consumed, uint64_t capacity)
+    char* ring_reserve(ring*, size_t* length)
+    void ring_publish(ring*, size_t length)
+    bint ring_ready(const ring*)
+    char* ring_peek(const ring*, size_t* length)
+    void ring_consume(ring*, size_t length)
+    inbox inbox_view(char* lines, void* claims, void* head, void* consumed, uint64_t capacity)
+    char* inbox_reserve(inbox*, uint32_t owner, size_t* length)
+    void inbox_publish(inbox*)
+    bint inbox_delivered(inbox*)
+    bint inbox_ready(const inbox*)
+    uint32_t inbox_writer(const inbox*)
+    char* inbox_peek(const inbox*)
+    void inbox_consume(inbox*)
+
+cdef extern from "intrinsics.h" nogil:
+    uint64_t shared_load(uint64_t*)
+    void shared_store(uint64_t*, uint64_t)
+    uint64_t shared_exchange(uint64_t*, uint64_t)
+    uint64_t shared_add(uint64_t*, uint64_t)
+    uint32_t shared_load32 "shared_load"(uint32_t*)
+    uint32_t shared_add32 "shared_add"(uint32_t*, uint32_t)
+    bint shared_replace(uint64_t*, uint64_t expected, uint64_t value)
+    void shared_fence()
+    void cpu_relax()
+    uint64_t swap_bytes "__builtin_bswap64"(uint64_t)
+    void combine_vectorised(int op, int element, char* out, const char* left, const char* right, size_t size)
+
+cdef extern from "<sys/epoll.h>" nogil:
+    enum: EPOLLIN, EPOLLOUT, EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_DEL, EPOLL_CLOEXEC
+    ctypedef union epoll_data_t:
+        int fd
+    struct epoll_event:
+        uint32_t events
+        epoll_data_t data
+    int epoll_create1(int flags)
+    int epoll_ctl(int poller, int operation, int fd, epoll_event*)
+    int epoll_wait(int poller, epoll_event*, int count, int milliseconds)
+
+cdef extern from "<sys/socket.h>" nogil:
+    enum: AF_UNIX, SOCK_DGRAM, SOCK_NONBLOCK, SOCK_CLOEXEC, MSG_NOSIGNAL, MSG_DONTWAIT
+    ctypedef unsigned socklen_t
+    struct sockaddr:
+        unsigned short sa_family
+    struct msghdr:
+        iovec* msg_iov
+        size_t msg_iovlen
+    int socket(int family, int kind, int protocol)
+    int bind(int fd, const sockaddr*, socklen_t)
+    int getsockname(int fd, sockaddr*, socklen_t*)
+    int getsockopt(int fd, int level, int option, void* value, socklen_t*)
+    int setsockopt(int fd, int level, int option, const void* value, socklen_t)
+    ssize_t socket_recv "recv"(int fd, void*, size_t, int flags)
+    ssize_t socket_send "send"(int fd, const void*, size_t, int flags)
+    ssize_t sendmsg(int fd, const msghdr*, int flags)
+    ssize_t sendto(int fd, const void*, size_t, int flags, const sockaddr*, socklen_t)
+
+cdef extern from "<netinet/in.h>" nogil:
+    enum: IPPROTO_TCP
+
+cdef extern from "<netinet/tcp.h>" nogil:
+    enum: TCP_NODELAY, TCP_INFO
+    struct tcp_info:
+        uint32_t tcpi_last_ack_recv
+        uint8_t tcpi_retransmits
+        uint8_t tcpi_probes
+
+cdef extern from "<sys/uio.h>" nogil:
+    ssize_t process_vm_readv(int pid, const iovec*, unsigned long, const iovec*, unsigned long, unsigned long)
+    ssize_t process_vm_writev(int pid, const iovec*, unsigned long, const iovec*, unsigned long, unsigned long)
+
+cdef extern from "<sys/syscall.h>" nogil:
+    enum: SYS_futex
+    long syscall(long, ...)
+
+cdef extern from "<linux/futex.h>":
+    enum: FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE
+
+cdef extern from "<fcntl.h>" nogil:
+    enum: FALLOC_FL_PUNCH_HOLE, FALLOC_FL_KEEP_SIZE
+    int fallocate(int fd, int mode, int64_t offset, int64_t length)
+
+cdef extern from "<sys/mman.h>":
+    enum: MADV_HUGEPAGE
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+
+cpdef enum:
+    ANY_SOURCE = -2
+    ANY_TAG = -1
+    PROC_NULL = -1
+    ROOT = -3
+    UNDEFINED = -32766
+
+cdef enum:
+    KiB = 1024
+    MiB = 1024 * 1024
+    EAGER_LIMIT = 65 * KiB  # 64 KiB of data, and a pickle's framing
+
+
+cdef inline double now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec + time.tv_nsec * 1e-9
+
+
+def Wtime():
+    """Seconds since a fixed moment, on this node's monotonic clock."""
+    return now()
+
+
+def memory_barrier():
+    shared_fence()

@@ -1,0 +1,180 @@
+# The `tcp` transport. The node's daemon dials and authenticates; a rank only ever sees ready sockets.
+#
+# If two ranks dial each other at once, each writes to the socket that it got first and reads both.
+
+cdef enum:
+    READ_AHEAD = 32 * KiB
+    GATHER_BELOW = 4 * KiB  # below this, one copy costs less than an I/O vector
+    READS_PER_TURN = 16
+
+cdef char socket_buffer[READ_AHEAD]
+cdef char small_frame[GATHER_BELOW]
+cdef dict sockets = {}  # fd -> TcpLink or Callback
+
+
+@cython.final
+@cython.internal
+cdef class Callback(Chore):
+    cdef object function
+    cdef tuple arguments
+
+    cdef int run(self) except -1:
+        self.function(*self.arguments)
+        return 0
+
+
+cdef Callback callback(function, tuple arguments):
+    cdef Callback chore = Callback.__new__(Callback)
+    chore.function, chore.arguments = function, arguments
+    return chore
+
+
+@cython.final
+@cython.internal
+cdef class TcpLink(Link):
+    cdef int fd
+    cdef bint writable
+
+    cdef size_t write(self, const Header* header, const char* payload, size_t written) except? 0:
+        cdef size_t size = frame_size(header)
+        cdef iovec pieces[2]
+        cdef msghdr message
+        cdef ssize_t count
+        if not self.writable:
+            return written
+        if written >= HEADER_SIZE:
+            count = socket_send(self.fd, payload + written - HEADER_SIZE, HEADER_SIZE + size - written, MSG_NOSIGNAL)
+        elif HEADER_SIZE + size <= GATHER_BELOW:
+            memcpy(small_frame, header, HEADER_SIZE)
+            memcpy(small_frame + HEADER_SIZE, payload, size)
+            count = socket_send(self.fd, small_frame + written, HEADER_SIZE + size - written, MSG_NOSIGNAL)
+        else:
+            pieces[0] = iovec(<char*>header + written, HEADER_SIZE - written)
+            pieces[1] = iovec(<char*>payload, size)
+            memset(&message, 0, sizeof(message))
+            message.msg_iov, message.msg_iovlen = pieces, 2
+            count = sendmsg(self.fd, &message, MSG_NOSIGNAL)
+        written += max(count, 0)
+        # After a short write or an error, epoll says when to go on; reading reports the error.
+        self.writable = written == HEADER_SIZE + size
+        return written
+
+    cdef bint read(self) except -1:
+        cdef ssize_t count
+        cdef size_t wanted
+        cdef int turn
+        for turn in range(READS_PER_TURN):
+            wanted = self.room if self.room >= GATHER_BELOW else 0
+            count = socket_recv(self.fd, self.target if wanted else socket_buffer, wanted or READ_AHEAD, 0)
+            if count <= 0:
+                if count == 0 or (errno != EAGAIN and errno != EINTR):
+                    link_broke(self, strerror(errno).decode() if count else "the other side closed it")
+                return turn > 0
+            if wanted:
+                self.stored(count)
+            else:
+                self.consume(socket_buffer, count)
+            if <size_t>count < (wanted or READ_AHEAD) or self.fd < 0 or not self.remaining:
+                break
+        return True
+
+    cdef void want_room(self, bint wanted) noexcept:
+        if self.fd >= 0:
+            watch_fd(EPOLL_CTL_MOD, self.fd, EPOLLIN | (EPOLLOUT if wanted else 0))
+
+    cdef void close(self) noexcept:
+        if self.fd >= 0:
+            watch_fd(EPOLL_CTL_DEL, self.fd, 0)
+            close(self.fd)
+            sockets.pop(self.fd, None)
+        self.fd = -1
+        self.writable = False
+
+    cdef double silence(self) noexcept:
+        """Seconds for which sent data has gone unacknowledged. A peer that is not reading still acknowledges."""
+        cdef tcp_info info
+        cdef socklen_t size = sizeof(info)
+        if getsockopt(self.fd, IPPROTO_TCP, TCP_INFO, &info, &size) or not (info.tcpi_retransmits or info.tcpi_probes > 1):
+            return 0
+        return info.tcpi_last_ack_recv / 1000.0
+
+
+cdef TcpLink new_tcp_link(Peer peer, str interface):
+    cdef TcpLink link = TcpLink.__new__(TcpLink)
+    link.fd = -1
+    link.attach(peer, "tcp", interface)
+    return link
+
+
+@cython.final
+@cython.internal
+cdef class LinkEvent(Chore):
+    """Tells the runtime that a link needs a socket, or has broken."""
+
+    cdef Link link
+    cdef str reason
+
+    cdef int run(self) except -1:
+        if self.reason is None:
+            runtime.dial(self.link.peer)
+        else:
+            runtime.link_broke(self.link.peer, self.link, self.reason)
+        return 0
+
+
+cdef int report(Link link, str reason) except -1:
+    cdef LinkEvent event = LinkEvent.__new__(LinkEvent)
+    event.link, event.reason = link, reason
+    defer(event)
+    return 0
+
+
+cdef Link tcp_link(Peer peer):
+    for link in peer.links:
+        if type(link) is TcpLink:
+            return link
+    link = new_tcp_link(peer, "")
+    report(link, None)
+    return link
+
+
+cdef int link_broke(Link link, str reason) except -1:
+    """Stop using a link. Operations stay as they are: the runtime will learn whether the peer died, and how."""
+    link.room = 0
+    link.remaining = <size_t>-1  # drops whatever else was read
+    if type(link) is TcpLink:
+        link.close()
+    return report(link, reason)
+
+
+def adopt_socket(uint64_t name, int fd, str interface):
+    """Take over a connected socket to a peer."""
+    global networked
+    cdef Peer peer = find_peer(name)
+    cdef TcpLink link
+    cdef Link other
+    cdef int on = 1
+    if peer is None:
+        close(fd)
+        return
+    if type(peer.link) is TcpLink and not peer.link.connected and peer.link.failure is None:
+        link = <TcpLink>peer.link
+        link.interface = interface
+    else:
+        link = new_tcp_link(peer, interface)
+    link.carries_bulk = True
+    for other in peer.links:
+        if other is not link and other.interface == interface:
+            link.carries_bulk = False
+    link.fd, link.connected, link.writable = fd, True, True
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on))
+    sockets[fd] = link
+    watch_fd(EPOLL_CTL_ADD, fd, EPOLLIN | (0 if link.queue is None else EPOLLOUT))
+    networked = True
+
+
+def check_links(double patience):
+    """Break the links on which nothing has been acknowledged for `patience` seconds."""
+    for link in list(sockets.values()):
+        if type(link) is TcpLink and (<TcpLink>link).silence() > patience:
+            link_broke(link, f"nothing was acknowledged for {patience:g} s")

@@ -1,0 +1,71 @@
+"""The few Linux calls that the standard library lacks."""
+
+from cpython.exc cimport PyErr_SetFromErrno
+from posix.dlfcn cimport dlopen, dlsym
+
+
+cdef extern from "<sys/prctl.h>":
+    enum: PR_SET_PDEATHSIG, PR_SET_PTRACER
+    int prctl(int, unsigned long, unsigned long, unsigned long, unsigned long)
+
+cdef extern from "<netinet/in.h>":
+    enum: AF_INET, AF_INET6
+    struct sockaddr:
+        unsigned short sa_family
+    struct sockaddr_in:
+        char sin_addr
+    struct sockaddr_in6:
+        char sin6_addr
+
+cdef extern from "<net/if.h>":
+    enum: IFF_UP, IFF_RUNNING, IFF_LOOPBACK
+
+cdef extern from "<ifaddrs.h>":
+    struct ifaddrs:
+        ifaddrs* ifa_next
+        char* ifa_name
+        unsigned ifa_flags
+        sockaddr* ifa_addr
+        sockaddr* ifa_netmask
+    int getifaddrs(ifaddrs**)
+    void freeifaddrs(ifaddrs*)
+
+
+def die_with_parent(int signal):
+    prctl(PR_SET_PDEATHSIG, signal, 0, 0, 0)
+
+
+def allow_memory_access(int pid):
+    """Under Yama, let the descendants of `pid` use process_vm_readv on this process."""
+    prctl(PR_SET_PTRACER, pid, 0, 0, 0)
+
+
+cdef bytes packed(sockaddr* address, int family):
+    if family == AF_INET:
+        return (<char*>&(<sockaddr_in*>address).sin_addr)[:4]
+    return (<char*>&(<sockaddr_in6*>address).sin6_addr)[:16]
+
+
+def interface_addresses():
+    """(interface, packed address, packed netmask, is loopback) for each IP address whose link is up."""
+    cdef ifaddrs* first
+    cdef ifaddrs* entry
+    cdef int family
+    if getifaddrs(&first):
+        PyErr_SetFromErrno(OSError)
+    found = []
+    entry = first
+    while entry != NULL:
+        family = entry.ifa_addr.sa_family if entry.ifa_addr != NULL and entry.ifa_netmask != NULL else 0
+        if family in (AF_INET, AF_INET6) and entry.ifa_flags & IFF_UP and entry.ifa_flags & IFF_RUNNING:
+            found.append((entry.ifa_name.decode(), packed(entry.ifa_addr, family), packed(entry.ifa_netmask, family),
+                          bool(entry.ifa_flags & IFF_LOOPBACK)))
+        entry = entry.ifa_next
+    freeifaddrs(first)
+    return found
+
+
+def library_reaches(bytes path, bytes symbol, int flags):
+    """Whether a shared library, or one that it links, defines `symbol`. The library stays loaded."""
+    cdef void* library = dlopen(path, flags)
+    return library != NULL and dlsym(library, symbol) != NULL

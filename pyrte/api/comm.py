@@ -1,0 +1,309 @@
+"""MPI.Comm, Intracomm and Intercomm. Messages and collectives are inherited from the engine."""
+
+from __future__ import annotations
+
+import operator
+
+from pyrte import _engine as engine
+from pyrte import error_classes
+from pyrte._engine import UNDEFINED, Members
+from pyrte.api import constants, dynamic
+from pyrte.api.attributes import Attributed, constant, state_of
+from pyrte.api.context import CommState, collect, collect_integers, context_id
+from pyrte.api.errhandler import Errhandler, Guarded, last_used_code
+from pyrte.api.group import Group, compare
+from pyrte.api.info import INFO_NULL, Info
+from pyrte.locality import Locality, level_named
+from pyrte.rank import peers, reporting, runtime
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any, NoReturn, TypeVar
+
+    from pyrte.api.topologies import Cartcomm, Distgraphcomm, Graphcomm
+
+    C = TypeVar("C", bound="Comm")
+
+_HARDWARE = (Locality.CU, Locality.SWITCH, *(level for level in Locality if level >= Locality.NODE))
+_made_from_groups: dict[tuple[int, str], int] = {}
+
+
+class Comm(engine.Communicator, Attributed, Guarded):
+    """A communicator."""
+
+    # A ready send is a standard one, and the probes are alike for buffers and objects.
+    Rsend, Irsend, Rsend_init = engine.Endpoint.Send, engine.Endpoint.Isend, engine.Endpoint.Send_init
+    probe, iprobe, barrier = engine.Endpoint.Probe, engine.Endpoint.Iprobe, engine.Communicator.Barrier
+    mprobe, improbe = engine.Endpoint.Mprobe, engine.Endpoint.Improbe
+
+    def _live(self) -> CommState:
+        return state_of(self, error_classes.ERR_COMM)  # type: ignore[no-any-return]
+
+    def Get_group(self) -> Group:
+        return Group._of(self._live().local)
+
+    def Is_inter(self) -> bool:
+        return self._live().inter
+
+    def Is_intra(self) -> bool:
+        return not self._live().inter
+
+    def Is_revoked(self) -> bool:
+        return not self._live()
+
+    def Get_topology(self) -> int:
+        return UNDEFINED if self._live().topology is None else int(self._live().topology.kind)
+
+    def Get_info(self) -> Info:
+        return Info.Create(self._live().hints)
+
+    def Set_info(self, info: Info) -> None:
+        self._live().hints.update(info.items())
+
+    group, info, topology = property(Get_group), property(Get_info, Set_info), property(Get_topology)
+    is_inter, is_intra = property(Is_inter), property(Is_intra)
+    is_topo = property(lambda self: self.Get_topology() != UNDEFINED)
+
+    def Get_attr(self, keyval: int) -> Any:
+        rank = runtime.current()
+        predefined = {
+            constants.TAG_UB: 2**31 - 1,
+            constants.IO: engine.ANY_SOURCE,
+            constants.WTIME_IS_GLOBAL: int(len(rank.map.nodes) == 1),
+            constants.UNIVERSE_SIZE: rank.universe,
+            constants.APPNUM: rank.appnum,
+        }
+        if keyval == constants.LASTUSEDCODE:
+            return last_used_code()
+        return predefined[keyval] if keyval in predefined and self._live() else super().Get_attr(keyval)
+
+    def Compare(self, comm: Comm) -> int:
+        first, second = self._live(), comm._live()
+        if first is second or first.inter != second.inter:
+            return constants.IDENT if first is second else constants.UNEQUAL
+        return max(compare(first.local, second.local), compare(first.remote, second.remote), constants.CONGRUENT)
+
+    def Dup(self: C, info: Info | None = None) -> C:
+        state = self._live()
+        copy = state.child(state.next_id(), state.local, state.remote if state.inter else None)
+        copy.topology, copy.hints = state.topology, dict(info or ())
+        self._copy_attributes(copy)
+        return self._of(copy)
+
+    def Clone(self: C) -> C:
+        return Comm.Dup(self)
+
+    def Dup_with_info(self: C, info: Info) -> C:
+        return Comm.Dup(self, info)
+
+    def Idup(self: C, info: Info | None = None) -> tuple[C, engine.Request]:
+        return Comm.Dup(self, info), engine.completed_request()
+
+    Idup_with_info = Idup
+
+    def Create(self, group: Group) -> Comm:
+        state, members = self._live(), group._live()
+        if state.inter:
+            return self._split(UNDEFINED if members.rank == UNDEFINED else 0, members.rank)
+        id = state.next_id(*members.names[:1])
+        return Intracomm._of(None if members.rank == UNDEFINED else state.child(id, members))
+
+    def Split(self, color: int = 0, key: int = 0) -> Comm:
+        color = operator.index(color)
+        if color < 0 and color != UNDEFINED:
+            raise self._live().error(error_classes.ERR_ARG, f"the color is {color}: it must be 0 or more, or UNDEFINED")
+        return self._split(color, key)
+
+    def _split(self, color: int, key: int) -> Comm:
+        state = self._live()
+        sides = [(state.local, state.local_side())] + [(state.remote, state.bare())] * state.inter
+        groups = []
+        for members, comm in sides:
+            numbers = collect_integers(comm, color, key)
+            ranks = [rank for rank, other in enumerate(numbers[::2]) if other == color]
+            groups.append([members.names[rank] for rank in sorted(ranks, key=numbers[1::2].__getitem__)])
+        id, kind = state.next_id(color), Intercomm if state.inter else Intracomm
+        return kind._of(state.child(id, *map(Members, groups)) if color != UNDEFINED and all(groups) else None)
+
+    def _split_by_place(self, place: object, key: int) -> Comm:
+        """Ranks with equal places end up together; those with None nowhere."""
+        state = self._live()
+        places = collect(state.local_side(), place) + (collect(state.bare(), place) if state.inter else [])
+        return self._split(UNDEFINED if place is None else sorted(set(map(repr, places))).index(repr(place)), key)
+
+    def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Comm:
+        level = Locality.NODE if split_type == constants.COMM_TYPE_SHARED else None
+        if split_type in (constants.COMM_TYPE_HW_GUIDED, constants.COMM_TYPE_RESOURCE_GUIDED):
+            name = (info.get("mpi_hw_resource_type") or "").removeprefix("hwloc://")
+            level = Locality.NODE if name == "mpi_shared_memory" else level_named(name)
+        elif split_type == constants.COMM_TYPE_HW_UNGUIDED:
+            everyone = collect(self._live().local_side(), [peers.own_place(level) for level in _HARDWARE])
+            level = next(
+                (level for level, *own in zip(_HARDWARE, *everyone, strict=True) if len(set(own) - {None}) > 1), None
+            )
+            if level is not None and info:
+                info["mpi_hw_resource_type"] = str(level.name).lower()
+        elif level is None and split_type != UNDEFINED:
+            raise self._live().error(error_classes.ERR_ARG, f"{split_type} is not one of the COMM_TYPE constants")
+        return self._split_by_place(None if level is None else peers.own_place(level), key)
+
+    def Free(self) -> None:
+        state = self._live()
+        if state.predefined:
+            raise state.error(error_classes.ERR_COMM, f"{state.name} cannot be freed")
+        self._delete_attributes()
+        state.unregister()
+        if state is parent._state:
+            parent._state = None
+        self._release()
+
+    def Disconnect(self) -> None:
+        dynamic.disconnect(self._live())
+        Comm.Free(self)
+
+    @classmethod
+    def Get_parent(cls) -> Intercomm:
+        return parent
+
+    @classmethod
+    def Join(cls, fd: int) -> Intercomm:
+        return Intercomm._of(dynamic.join(COMM_SELF._live(), fd))
+
+    def Abort(self, errorcode: int = 0) -> NoReturn:
+        runtime.current().fail(errorcode & 255 or 1, f"called Abort({errorcode}) at {reporting.caller()}")
+        raise AssertionError("unreachable")
+
+    def Attach_buffer(self, buf: Any) -> None:
+        """Buffered sends need no buffer of the program's: this one is only kept for Detach_buffer."""
+        self._live().attached = buf if buf is None or buf is engine.BUFFER_AUTOMATIC else engine.buffer.frombuffer(buf)
+
+    def Detach_buffer(self) -> Any:
+        buf, self._live().attached = self._live().attached, None
+        return buf.obj if isinstance(buf, engine.buffer) else buf
+
+    def Flush_buffer(self) -> None:
+        self._live()
+
+    def Iflush_buffer(self) -> engine.Request:
+        return engine.completed_request()
+
+
+class Intracomm(Comm):
+    def Create_group(self, group: Group, tag: int = 0) -> Intracomm:
+        state, members = self._live(), group._live()
+        if members.rank == UNDEFINED:
+            return Intracomm()
+        key = hash(tuple(members.names)), tag
+        state.extras[key] = state.extras.get(key, 0) + 1
+        return Intracomm._of(state.child(context_id(state.id, *key, state.extras[key]), members))
+
+    @classmethod
+    def Create_from_group(
+        cls, group: Group, stringtag: str = "org.mpi4py", info: Info = INFO_NULL, errhandler: Errhandler | None = None
+    ) -> Intracomm:
+        members = group._live()
+        if members.rank == UNDEFINED:
+            return cls()
+        key = hash(tuple(members.names)), stringtag
+        _made_from_groups[key] = _made_from_groups.get(key, 0) + 1
+        comm = cls._of(
+            COMM_SELF._live().child(context_id(key[0], _made_from_groups[key], *stringtag.encode()), members)
+        )
+        if errhandler:
+            comm.Set_errhandler(errhandler)
+        return comm
+
+    def Create_intercomm(self, local_leader: int, peer_comm: Comm, remote_leader: int, tag: int = 0) -> Intercomm:
+        return Intercomm._of(dynamic.bridge_over(self._live(), local_leader, peer_comm, remote_leader, tag))
+
+    def Accept(self, port_name: str, info: Info = INFO_NULL, root: int = 0) -> Intercomm:
+        return Intercomm._of(dynamic.meet_at_port(self._live(), port_name, root, accepting=True))
+
+    def Connect(self, port_name: str, info: Info = INFO_NULL, root: int = 0) -> Intercomm:
+        return Intercomm._of(dynamic.meet_at_port(self._live(), port_name, root, accepting=False))
+
+    def Spawn(
+        self, command: str, args: Sequence[str] | None = None, maxprocs: int = 1, info: Info = INFO_NULL, root: int = 0,
+        errcodes: list[int] | None = None,
+    ) -> Intercomm:  # fmt: skip
+        codes: list[list[int]] = []
+        children = Intracomm.Spawn_multiple(self, [command], [args or []], [maxprocs], [info], root, codes)
+        if errcodes is not None:
+            errcodes[:] = codes[0]
+        return children
+
+    def Spawn_multiple(
+        self, command: Sequence[str], args: Sequence[Sequence[str]] | None = None, maxprocs: Sequence[int] | int | None = None,
+        info: Sequence[Info] | Info = INFO_NULL, root: int = 0, errcodes: list[list[int]] | None = None,
+    ) -> Intercomm:  # fmt: skip
+        state, counts = dynamic.spawn(self._live(), root, command, args, maxprocs, info)
+        if errcodes is not None:
+            errcodes[:] = [[error_classes.SUCCESS] * count for count in counts]
+        return Intercomm._of(state)
+
+    def Create_cart(
+        self, dims: Sequence[int], periods: Sequence[bool] | None = None, reorder: bool = False
+    ) -> Cartcomm:
+        from pyrte.api import topologies
+
+        return topologies.create_cart(self, dims, periods)
+
+    def Create_graph(self, index: Sequence[int], edges: Sequence[int], reorder: bool = False) -> Graphcomm:
+        from pyrte.api import topologies
+
+        return topologies.create_graph(self, index, edges)
+
+    def Create_dist_graph_adjacent(
+        self, sources: Sequence[int], destinations: Sequence[int], sourceweights: Any = None, destweights: Any = None,
+        info: Info = INFO_NULL, reorder: bool = False,
+    ) -> Distgraphcomm:  # fmt: skip
+        from pyrte.api import topologies
+
+        return topologies.create_adjacent(self, sources, destinations, sourceweights, destweights)
+
+    def Create_dist_graph(
+        self, sources: Sequence[int], degrees: Sequence[int], destinations: Sequence[int], weights: Any = None,
+        info: Info = INFO_NULL, reorder: bool = False,
+    ) -> Distgraphcomm:  # fmt: skip
+        from pyrte.api import topologies
+
+        return topologies.create_distributed(self, sources, degrees, destinations, weights)
+
+    def Cart_map(self, dims: Sequence[int], periods: Sequence[bool] | None = None) -> int:
+        import math
+
+        return self.rank if self.rank < math.prod(dims) else UNDEFINED
+
+    def Graph_map(self, index: Sequence[int], edges: Sequence[int]) -> int:
+        from pyrte.api import topologies
+
+        return self.rank if self.rank < len(topologies.Graph(index, edges).index) else UNDEFINED
+
+
+class Intercomm(Comm):
+    def _remote(self) -> Members:
+        if not self._live().inter:
+            raise self._live().error(error_classes.ERR_COMM, "this is not an intercommunicator")
+        return self._live().remote
+
+    def Get_remote_group(self) -> Group:
+        return Group._of(self._remote())
+
+    def Get_remote_size(self) -> int:
+        return self._remote().size
+
+    remote_group, remote_size = property(Get_remote_group), property(Get_remote_size)
+
+    def Merge(self, high: bool = False) -> Intracomm:
+        state, remote = self._live(), self._remote()
+        theirs = collect_integers(state.bare(), bool(high))[0]
+        sides = sorted([(bool(high), tuple(state.local.names)), (bool(theirs), tuple(remote.names))])
+        return Intracomm._of(state.child(state.next_id(), Members(sides[0][1] + sides[1][1])))
+
+
+CommState.handle_class = Comm
+COMM_NULL = constant(Comm, "COMM_NULL")
+COMM_SELF = constant(Intracomm, "COMM_SELF")
+COMM_WORLD = constant(Intracomm, "COMM_WORLD")
+parent = Intercomm()

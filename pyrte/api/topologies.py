@@ -1,0 +1,243 @@
+"""Cartesian and graph communicators. Ranks are never reordered."""
+
+from __future__ import annotations
+
+import math
+
+from pyrte import error_classes
+from pyrte._engine import PROC_NULL, Members
+from pyrte.api import constants
+from pyrte.api.comm import Intracomm
+from pyrte.api.context import collect
+from pyrte.api.datatype import integers
+from pyrte.errors import MPIError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any, TypeVar
+
+    T = TypeVar("T", bound="Topocomm")
+
+
+class Grid:
+    kind = constants.CART
+
+    def __init__(self, dims: list[int], periods: list[int]) -> None:
+        self.dims, self.periods = dims, periods
+
+    def coords(self, rank: int) -> list[int]:
+        return [rank // math.prod(self.dims[axis + 1 :]) % size for axis, size in enumerate(self.dims)]
+
+    def rank(self, coords: Sequence[int]) -> int:
+        rank = 0
+        for position, size, periodic in zip(coords, self.dims, self.periods, strict=True):
+            if not periodic and not 0 <= position < size:
+                return PROC_NULL
+            rank = rank * size + position % size
+        return rank
+
+    def shift(self, rank: int, axis: int, distance: int) -> int:
+        coords = self.coords(rank)
+        coords[axis] += distance
+        return self.rank(coords)
+
+    def neighbours(self, rank: int) -> tuple[list[int], list[int]]:
+        ranks = [self.shift(rank, axis, distance) for axis in range(len(self.dims)) for distance in (-1, 1)]
+        return ranks, list(ranks)
+
+
+class Graph:
+    kind = constants.GRAPH
+
+    def __init__(self, index: Sequence[int], edges: Sequence[int]) -> None:
+        self.index, self.edges = integers(index), integers(edges)
+        if len(self.index) > 1 and self.index[0] == 0 and self.index[-1] == len(self.edges):
+            del self.index[0]  # mpi4py also takes the index as offsets that start at 0
+
+    def neighbours(self, rank: int) -> tuple[list[int], list[int]]:
+        ranks = self.edges[self.index[rank - 1] if rank else 0 : self.index[rank]]
+        return ranks, list(ranks)
+
+
+class Adjacency:
+    kind = constants.DIST_GRAPH
+
+    def __init__(self, sources: list[int], targets: list[int], weights: tuple[list[int], list[int]] | None) -> None:
+        self.sources, self.targets, self.weights = sources, targets, weights
+
+    def neighbours(self, rank: int) -> tuple[list[int], list[int]]:
+        return list(self.sources), list(self.targets)
+
+
+class Topocomm(Intracomm):
+    _shape: Any = (Grid, Graph, Adjacency)
+
+    def _topology(self) -> Any:
+        if not isinstance(self._live().topology, self._shape):
+            raise self._live().error(error_classes.ERR_TOPOLOGY, f"this communicator is no {type(self).__name__}")
+        return self._live().topology
+
+    def _checked(self, rank: int) -> int:
+        if not 0 <= rank < self.size:
+            raise self._live().error(error_classes.ERR_RANK, f"there is no rank {rank} among {self.size}")
+        return rank
+
+    inoutedges = property(lambda self: self._topology().neighbours(self.rank))
+    inedges = property(lambda self: self.inoutedges[0])
+    outedges = property(lambda self: self.inoutedges[1])
+    degrees = property(lambda self: (self.indegree, self.outdegree))
+    indegree = property(lambda self: len(self.inedges))
+    outdegree = property(lambda self: len(self.outedges))
+
+
+class Cartcomm(Topocomm):
+    _shape = Grid
+
+    def Get_dim(self) -> int:
+        return len(self._topology().dims)
+
+    def Get_topo(self) -> tuple[list[int], list[int], list[int]]:
+        return list(self._topology().dims), list(self._topology().periods), self.Get_coords(self.rank)
+
+    def Get_cart_rank(self, coords: Sequence[int]) -> int:
+        rank: int = self._topology().rank(integers(coords, self.Get_dim(), "coordinates"))
+        if rank == PROC_NULL:
+            raise self._live().error(error_classes.ERR_ARG, f"{list(coords)} lies outside the grid of {self.dims}")
+        return rank
+
+    def Get_coords(self, rank: int) -> list[int]:
+        return integers(self._topology().coords(self._checked(rank)))
+
+    def Shift(self, direction: int, disp: int) -> tuple[int, int]:
+        if not 0 <= direction < self.Get_dim():
+            raise self._live().error(error_classes.ERR_DIMS, f"the grid has no direction {direction}")
+        return self._topology().shift(self.rank, direction, -disp), self._topology().shift(self.rank, direction, disp)
+
+    def Sub(self, remain_dims: Sequence[bool]) -> Cartcomm:
+        grid, state = self._topology(), self._live()
+        keep = integers(map(bool, remain_dims), self.Get_dim(), "flags")
+        ranks = [0]
+        for size, kept, own in zip(grid.dims, keep, grid.coords(self.rank), strict=True):
+            ranks = [rank * size + position for rank in ranks for position in (range(size) if kept else [own])]
+        child = state.child(state.next_id(ranks[0]), Members([state.local.names[rank] for rank in ranks]))
+        child.topology = Grid(
+            *([value for value, kept in zip(values, keep, strict=True) if kept] for values in (grid.dims, grid.periods))
+        )
+        return Cartcomm._of(child)
+
+    dim = ndim = property(Get_dim)
+    topo = property(Get_topo)
+    dims = property(lambda self: self.Get_topo()[0])
+    periods = property(lambda self: self.Get_topo()[1])
+    coords = property(lambda self: self.Get_topo()[2])
+
+
+class Graphcomm(Topocomm):
+    _shape = Graph
+
+    def Get_dims(self) -> tuple[int, int]:
+        return len(self._topology().index), len(self._topology().edges)
+
+    def Get_topo(self) -> tuple[list[int], list[int]]:
+        return list(self._topology().index), list(self._topology().edges)
+
+    def Get_neighbors(self, rank: int) -> list[int]:
+        return integers(self._topology().neighbours(self._checked(rank))[0])
+
+    def Get_neighbors_count(self, rank: int) -> int:
+        return len(self.Get_neighbors(rank))
+
+    dims, topo = property(Get_dims), property(Get_topo)
+    nnodes = property(lambda self: self.Get_dims()[0])
+    nedges = property(lambda self: self.Get_dims()[1])
+    index = property(lambda self: self.Get_topo()[0])
+    edges = property(lambda self: self.Get_topo()[1])
+    neighbors = property(lambda self: self.Get_neighbors(self.rank))
+    nneighbors = property(lambda self: len(self.neighbors))
+
+
+class Distgraphcomm(Topocomm):
+    _shape = Adjacency
+
+    def Get_dist_neighbors_count(self) -> tuple[int, int, bool]:
+        return self.indegree, self.outdegree, self._topology().weights is not None
+
+    def Get_dist_neighbors(self) -> tuple[list[int], list[int], tuple[list[int], list[int]] | None]:
+        weights = self._topology().weights
+        return self.inedges, self.outedges, weights and (list(weights[0]), list(weights[1]))
+
+
+def _with_topology(comm: Intracomm, kind: type[T], topology: object, size: int) -> T:
+    state = comm._live()
+    if size > state.local.size:
+        raise state.error(error_classes.ERR_ARG, f"the topology needs {size} ranks, but there are {state.local.size}")
+    id = state.next_id()
+    if state.rank >= size:
+        return kind()
+    child = state.child(id, state.local if size == state.local.size else Members(state.local.names[:size]))
+    child.topology = topology
+    return kind._of(child)
+
+
+def create_cart(comm: Intracomm, dims: Sequence[int], periods: Any) -> Cartcomm:
+    sizes = integers(dims)
+    if min(sizes, default=1) < 1:
+        raise comm._live().error(error_classes.ERR_DIMS, f"a grid of {sizes} has no room for a rank")
+    flags = [bool(periods)] * len(sizes) if periods is None or isinstance(periods, bool) else map(bool, periods)
+    return _with_topology(
+        comm, Cartcomm, Grid(sizes, integers(map(int, flags), len(sizes), "periods")), math.prod(sizes)
+    )
+
+
+def create_graph(comm: Intracomm, index: Sequence[int], edges: Sequence[int]) -> Graphcomm:
+    graph = Graph(index, edges)
+    return _with_topology(comm, Graphcomm, graph, len(graph.index))
+
+
+def _weights(given: Any, count: int) -> list[int] | None:
+    if given is None or given is constants.UNWEIGHTED:
+        return None
+    return integers([] if given is constants.WEIGHTS_EMPTY else given, count, "weights")
+
+
+def create_adjacent(
+    comm: Intracomm, sources: Any, targets: Any, source_weights: Any, target_weights: Any
+) -> Distgraphcomm:
+    sources, targets = integers([] if sources is None else sources), integers([] if targets is None else targets)
+    inward, outward = _weights(source_weights, len(sources)), _weights(target_weights, len(targets))
+    weights = None if inward is None and outward is None else (inward or [], outward or [])
+    return _with_topology(comm, Distgraphcomm, Adjacency(sources, targets, weights), comm.size)
+
+
+def create_distributed(comm: Intracomm, sources: Any, degrees: Any, targets: Any, weights: Any) -> Distgraphcomm:
+    starts = [
+        source for source, degree in zip(integers(sources), integers(degrees), strict=True) for _ in range(degree)
+    ]
+    given = _weights(weights, len(starts))
+    own = list(zip(starts, integers(targets, len(starts), "destinations"), given or [0] * len(starts), strict=True))
+    edges = [edge for part in collect(comm._live().bare(), own) for edge in part]
+    inward, outward = [edge for edge in edges if edge[1] == comm.rank], [edge for edge in edges if edge[0] == comm.rank]
+    found = None if given is None else ([edge[2] for edge in inward], [edge[2] for edge in outward])
+    return _with_topology(
+        comm, Distgraphcomm, Adjacency([e[0] for e in inward], [e[1] for e in outward], found), comm.size
+    )
+
+
+def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
+    """Fill the zeros of `dims` with factors of `nnodes` that are as equal as possible, largest first."""
+    sizes = integers(dims) if hasattr(dims, "__len__") else [0] * dims  # type: ignore[arg-type, operator]
+    fixed, free = math.prod(size for size in sizes if size), sizes.count(0)
+    if nnodes < 1 or min(sizes, default=0) < 0 or nnodes % fixed or (not free and fixed != nnodes):
+        raise MPIError(error_classes.ERR_DIMS, f"{nnodes} ranks do not make a grid of {sizes}")
+    low = [factor for factor in range(1, math.isqrt(nnodes // fixed) + 1) if nnodes // fixed % factor == 0]
+    divisors = sorted({*low, *(nnodes // fixed // factor for factor in low)})
+
+    def splits(number: int, count: int, most: int) -> list[list[int]]:
+        if count == 0:
+            return [[]] if number == 1 else []
+        usable = (factor for factor in divisors if factor <= most and number % factor == 0 and factor**count >= number)
+        return [[factor, *rest] for factor in usable for rest in splits(number // factor, count - 1, factor)]
+
+    best = iter(min(splits(nnodes // fixed, free, nnodes), key=lambda split: (split and split[0] - split[-1], split)))
+    return [size or next(best) for size in sizes]

@@ -1,0 +1,75 @@
+"""The calls of mpi4py that are not built. Each raises NotImplementedError with its name."""
+
+from __future__ import annotations
+
+from pyrte._engine import Handle, Request
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, NoReturn
+
+_COLLECTIVES = (
+    "Barrier Bcast Gather Gatherv Scatter Scatterv Allgather Allgatherv Alltoall Alltoallv Alltoallw Reduce Allreduce "
+    "Reduce_scatter Reduce_scatter_block Scan Exscan"
+).split()
+_NEIGHBOURLY = ["allgather", "allgatherv", "alltoall", "alltoallv", "alltoallw"]
+C_HANDLES = "a handle for a C or Fortran MPI library, which cannot talk to pyrte's ranks"
+
+# what it is -> class ("" for the module) -> names
+MISSING: dict[str, dict[str, list[str]]] = {
+    "a persistent collective": {"Comm": [f"{name}_init" for name in _COLLECTIVES]},
+    "a neighbourhood collective": {
+        "Topocomm": [
+            form.format(name) for name in _NEIGHBOURLY for form in ("Neighbor_{}", "Ineighbor_{}", "Neighbor_{}_init")
+        ]
+        + ["neighbor_allgather", "neighbor_alltoall"]
+    },
+    "partitioned communication": {"Comm": ["Psend_init", "Precv_init"]},
+    "fault tolerance (ULFM)": {"Comm": "Revoke Get_failed Ack_failed Agree Iagree Shrink Ishrink".split()},
+    "one-sided communication beyond shared windows": {
+        "Win": (
+            "Create Allocate Create_dynamic Attach Detach Put Get Accumulate Get_accumulate Fetch_and_op "
+            "Compare_and_swap Rput Rget Raccumulate Rget_accumulate"
+        ).split()
+    },
+    "MPI-IO": {"File": ["Open", "Delete"], "": ["Register_datarep"]},
+    "MPI's sessions": {"Session": ["Init"], "Group": ["Create_from_session_pset"], "Intercomm": ["Create_from_groups"]},
+    "a generalised request": {"Grequest": ["Start"]},
+    "a call of MPI 4 or later": {
+        "Comm": ["Isendrecv", "Isendrecv_replace"],
+        "": ["Get_abi_version", "Get_abi_info", "Get_abi_fortran_info"],
+    },
+    C_HANDLES: {"Comm": ["py2f", "f2py", "fromhandle"], "": ["_addressof", "_handleof", "_sizeof"]},
+}
+
+
+def refusal(name: str, what: str) -> Callable[..., NoReturn]:
+    def refuse(*_args: object, **_kwargs: object) -> NoReturn:
+        raise NotImplementedError(f"pyrte does not have MPI.{name}: it is {what}")
+
+    refuse.__name__ = refuse.__qualname__ = name.rpartition(".")[2]
+    return refuse
+
+
+def install(namespace: dict[str, Any]) -> None:
+    for what, owners in MISSING.items():
+        for owner, names in owners.items():
+            for name in names:
+                if owner:
+                    setattr(namespace[owner], name, staticmethod(refusal(f"{owner}.{name}", what)))
+                else:
+                    namespace[name] = refusal(name, what)
+    namespace["Comm"].handle = property(refusal("Comm.handle", C_HANDLES))
+
+
+class File(Handle):
+    _kind = "File"
+
+
+class Session(Handle):
+    _kind = "Session"
+
+
+class Grequest(Request):
+    pass

@@ -1,0 +1,205 @@
+"""MPI.Win, for memory that the ranks of a node share."""
+
+from __future__ import annotations
+
+from pyrte import _engine as engine
+from pyrte import error_classes
+from pyrte.api import constants
+from pyrte.api.attributes import Attributed, constant, state_of
+from pyrte.api.comm import COMM_SELF, Intracomm
+from pyrte.api.context import collect, share
+from pyrte.api.errhandler import ERRORS_RETURN, Guarded
+from pyrte.api.group import Group
+from pyrte.api.info import INFO_NULL, Info
+from pyrte.errors import MPIError
+from pyrte.rank import runtime
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_EXCLUSIVE = 1 << 63  # in a rank's lock word; otherwise the word counts the shared holders
+_POSTED, _COMPLETED = 1, 2
+_windows: set[WinState] = set()  # the others use rank 0's memory until Free, whatever becomes of its handle
+
+
+class WinState:
+    def __init__(self, comm: engine.Communicator, memory: engine.buffer, start: int, shapes: list[Any]) -> None:
+        self.comm, self.memory = comm, memory
+        self.name, self.reaction = "", ERRORS_RETURN._state
+        self.attributes: dict[int, Any] = {}
+        self.hints: dict[str, str] = {}
+        self.parts: list[tuple[engine.buffer, int]] = []
+        for size, unit, _ in shapes:
+            self.parts.append((memory[start : start + size], unit))
+            start += size
+        self.held: dict[int, int] = {}  # rank -> what this one added to its lock word
+        self.targets: list[int] = []
+        self.exposures: list[engine.Request] = []
+
+
+class Win(engine.Handle, Attributed, Guarded):
+    """Ranks load and store directly; the synchronisation calls order what they see."""
+
+    _kind = "Win"
+
+    def _live(self) -> WinState:
+        return state_of(self, error_classes.ERR_WIN)  # type: ignore[no-any-return]
+
+    @classmethod
+    def Allocate_shared(cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF) -> Win:
+        parent, rank = comm._live(), runtime.current()
+        state = parent.child(parent.next_id(), parent.local)
+        shapes = collect(state.bare(), (int(size), int(disp_unit), rank.node["node"]))
+        if len({node for _, _, node in shapes}) > 1 or parent.inter:
+            raise parent.error(
+                error_classes.ERR_RMA_SHARED, "the ranks are not on one node: use Split_type(COMM_TYPE_SHARED)"
+            )
+        if any(size < 0 or unit < 1 for size, unit, _ in shapes):
+            raise parent.error(error_classes.ERR_SIZE, "a rank gave a negative size or a unit below 1")
+        locks = -(-8 * len(shapes) // 4096) * 4096
+        total = locks + sum(size for size, _, _ in shapes)
+        memory, offset = None, None
+        if state.rank == 0:
+            try:
+                memory, offset = engine.allocate_shared(total) or (engine.buffer.allocate(total, True), 0)
+            except (OSError, MemoryError) as error:
+                offset = f"cannot allocate {total} bytes: {error}"
+        offset = share(state.bare(), offset, 0)
+        if isinstance(offset, str):
+            raise parent.error(error_classes.ERR_NO_MEM, offset)
+        memory = memory or engine.map_block(state.local.jobs[state.local.names[0] >> 32], offset, total)
+        window = WinState(state.bare(), memory, locks, shapes)
+        _windows.add(window)
+        return cls._of(window)
+
+    def Shared_query(self, rank: int) -> tuple[engine.buffer, int]:
+        parts = self._live().parts
+        if rank == engine.PROC_NULL:
+            rank = next((rank for rank, (memory, _) in enumerate(parts) if len(memory)), 0)
+        memory, unit = parts[self._checked(rank)]
+        return memory[:], unit
+
+    def _checked(self, rank: int) -> int:
+        if not 0 <= rank < len(self._live().parts):
+            raise MPIError(error_classes.ERR_RANK, f"there is no rank {rank} among {len(self._live().parts)}")
+        return rank
+
+    def tomemory(self) -> engine.buffer:
+        return self.Shared_query(self.group_rank)[0]
+
+    def __buffer__(self, flags: int) -> memoryview:
+        return memoryview(self.tomemory())
+
+    def Get_attr(self, keyval: int) -> Any:
+        memory, unit = self.Shared_query(self.group_rank)
+        predefined = {
+            constants.WIN_BASE: memory.address,
+            constants.WIN_SIZE: len(memory),
+            constants.WIN_DISP_UNIT: unit,
+            constants.WIN_CREATE_FLAVOR: constants.WIN_FLAVOR_SHARED,
+            constants.WIN_MODEL: constants.WIN_UNIFIED,
+        }
+        return predefined[keyval] if keyval in predefined else super().Get_attr(keyval)
+
+    def Get_group(self) -> Group:
+        return Group._of(self._live().comm._state.local)
+
+    def Get_info(self) -> Info:
+        return Info.Create(self._live().hints)
+
+    def Set_info(self, info: Info) -> None:
+        self._live().hints.update(info.items())
+
+    group, info = property(Get_group), property(Get_info, Set_info)
+    group_rank = property(lambda self: self._live().comm.rank)
+    group_size = property(lambda self: self._live().comm.size)
+    attrs = property(
+        lambda self: tuple(map(self.Get_attr, (constants.WIN_BASE, constants.WIN_SIZE, constants.WIN_DISP_UNIT)))
+    )
+    flavor = property(lambda self: self.Get_attr(constants.WIN_CREATE_FLAVOR))
+    model = property(lambda self: self.Get_attr(constants.WIN_MODEL))
+
+    def Free(self) -> None:
+        self.Fence()
+        self._delete_attributes()
+        self._live().comm._state.unregister()
+        _windows.discard(self._live())
+        self._release()
+
+    def Sync(self) -> None:
+        self._live()
+        engine.memory_barrier()
+
+    def Flush(self, rank: int) -> None:
+        self.Sync()
+
+    Flush_all = Flush_local_all = Sync
+    Flush_local = Flush
+
+    def Fence(self, assertion: int = 0) -> None:
+        self.Sync()
+        self._live().comm.Barrier()
+
+    def Lock(self, rank: int, lock_type: int = constants.LOCK_EXCLUSIVE, assertion: int = 0) -> None:
+        state = self._live()
+        if rank == engine.PROC_NULL:
+            return
+        if self._checked(rank) in state.held:
+            raise MPIError(error_classes.ERR_RMA_SYNC, f"this rank already holds a lock on rank {rank}")
+        amount = 0 if assertion & constants.MODE_NOCHECK else _EXCLUSIVE if lock_type == constants.LOCK_EXCLUSIVE else 1
+        words = state.memory[: 8 * len(state.parts)].cast("Q")
+        taken = not amount
+
+        def take() -> bool:
+            nonlocal taken
+            while not taken and (word := words[rank]) < (1 if amount == _EXCLUSIVE else _EXCLUSIVE):
+                taken = engine.replace_word(state.memory, rank, word, word + amount)
+            return taken
+
+        engine.poll_until(take, f"in Win.Lock, waiting for the lock on rank {rank}")
+        state.held[rank] = amount
+
+    def Unlock(self, rank: int) -> None:
+        state = self._live()
+        if rank == engine.PROC_NULL:
+            return
+        if rank not in state.held:
+            raise MPIError(error_classes.ERR_RMA_SYNC, f"this rank holds no lock on rank {rank}")
+        amount, words = state.held.pop(rank), state.memory[: 8 * len(state.parts)].cast("Q")
+        while not engine.replace_word(state.memory, rank, word := words[rank], word - amount):
+            pass
+
+    def Lock_all(self, assertion: int = 0) -> None:
+        for rank in range(self.group_size):
+            self.Lock(rank, constants.LOCK_SHARED, assertion)
+
+    def Unlock_all(self) -> None:
+        for rank in range(self.group_size):
+            self.Unlock(rank)
+
+    def Post(self, group: Group, assertion: int = 0) -> None:
+        state = self._live()
+        for rank in group.Translate_ranks(None, self.Get_group()):
+            state.exposures += [state.comm.Isend(b"", rank, _POSTED), state.comm.Irecv(bytearray(), rank, _COMPLETED)]
+
+    def Start(self, group: Group, assertion: int = 0) -> None:
+        state = self._live()
+        state.targets = group.Translate_ranks(None, self.Get_group())
+        for rank in state.targets:
+            state.comm.Recv(bytearray(), rank, _POSTED)
+
+    def Complete(self) -> None:
+        state = self._live()
+        while state.targets:
+            state.comm.Send(b"", state.targets.pop(), _COMPLETED)
+
+    def Wait(self) -> bool:
+        exposures, self._live().exposures = self._live().exposures, []
+        return engine.Request.Waitall(exposures)
+
+    def Test(self) -> bool:
+        return engine.Request.Testall(self._live().exposures) and self.Wait()
+
+
+WIN_NULL = constant(Win, "WIN_NULL")

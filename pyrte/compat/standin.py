@@ -1,0 +1,31 @@
+"""The mpi4py package, as far as programs need it, where mpi4py is not installed."""
+
+import sys
+
+__version__ = "4.1.2"  # the interface that pyrte.MPI follows
+__all__ = ["MPI"]  # noqa: F822
+
+
+class Rc:
+    """mpi4py's settings. pyrte honours `initialize` and `errors`."""
+
+    initialize = threads = fast_reduce = recv_mprobe = True
+    thread_level = "multiple"
+    finalize = None
+    irecv_bufsz = 32768
+    errors = "exception"
+
+    def __call__(self, **settings: object) -> None:
+        vars(self).update(settings)
+
+
+rc = Rc()
+sys.modules[f"{__name__}.rc"] = rc  # type: ignore[assignment]
+
+
+def get_config() -> dict[str, str]:
+    return {}
+
+
+def get_include() -> str:
+    raise ImportError("pyrte has no C interface: an extension that is built against MPI cannot work with it")

@@ -1,0 +1,169 @@
+"""The parent of ranks: it forks them from a warm interpreter, signals them, and tells the daemon how they ended.
+
+It is a process of its own, so that ranks inherit nothing of the daemon's, least of all ZeroMQ's threads.
+Under srun each task is the nursery of its one rank.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import sys
+import time
+
+from pyrte._cpuset import CpuSet
+from pyrte._linux import die_with_parent
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from pyrte.wire.channel import Channel
+
+    Order = dict[str, Any]  # what the daemon asks for: see Rank.start
+
+JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Nursery:
+    def __init__(self, channel: Channel, prepare: Callable[[Order], None]) -> None:
+        """`prepare` runs before each fork."""
+        self._channel = channel
+        self._prepare = prepare
+        self._children: dict[int, tuple[int, int]] = {}  # pid -> (jobid, vpid)
+        self._groups: list[int] = []
+        self.status: int | None = None  # the job's, once the daemon has told it
+        self.refusal: str | None = None
+
+    def serve(self) -> Order | None:
+        """Returns None when the job is over; in a new child, returns its order."""
+        signalled, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        # Slurm and terminals signal whole process groups. Only the daemon decides when this process ends.
+        handlers = {number: signal.signal(number, lambda *_: None) for number in (*JOB_SIGNALS, signal.SIGCHLD)}
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        poller = select.poll()
+        poller.register(signalled, select.POLLIN)
+        poller.register(self._channel.socket, select.POLLIN)
+        while True:
+            if any(fd == signalled for fd, _ in poller.poll()):
+                os.read(signalled, 4096)
+                self._reap()
+            for (kind, *fields), _ in self._channel.receive():
+                if kind == "start" and self._fork(*fields):
+                    signal.set_wakeup_fd(-1)
+                    for number, handler in handlers.items():
+                        signal.signal(number, handler)
+                    os.close(signalled)
+                    os.close(wakeup)
+                    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+                    return fields[0]  # type: ignore[no-any-return]
+                if kind == "signal":
+                    self._signal(*fields)
+                elif kind in ("quit", "refused", "closed"):
+                    self.status = fields[0] if kind == "quit" else None
+                    self.refusal = fields[0] if kind == "refused" else None
+                    self._clean_up()
+                    return None
+
+    def _fork(self, order: Order) -> bool:
+        name = order["jobid"], order["vpid"]
+        pipes: dict[int, tuple[int, int]] = {}  # standard stream -> (the rank's end, the daemon's)
+        parent = os.getpid()
+        try:
+            self._prepare(order)
+            for stream in order["pipes"]:
+                reader, writer = os.pipe()
+                pipes[stream] = (writer, reader) if stream else (reader, writer)
+            sys.stdout.flush()
+            signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # until the child has its own handlers
+            pid = os.fork()
+        except Exception as error:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+            self._channel.send(("unstarted", name, str(error)))
+            return False
+        if pid == 0:
+            self._channel.close()
+            _become_rank(order, pipes, parent)
+            return True
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+        self._children[pid] = name
+        if order["own_group"]:
+            self._groups.append(pid)
+        for theirs, _ in pipes.values():
+            os.close(theirs)
+        self._channel.send(("started", name, list(pipes)), [ours for _, ours in pipes.values()])
+        return False
+
+    def _signal(self, number: int, name: tuple[int, int], whole_group: bool) -> None:
+        for pid, child in self._children.items():
+            if child == name and not (whole_group and pid in self._groups and _signal_group(pid, number)):
+                os.kill(pid, number)
+
+    def _reap(self) -> None:
+        while self._children and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+            pid = ended.si_pid
+            if pid in self._groups:
+                _signal_group(pid, signal.SIGTERM)  # not SIGKILL yet: multiprocessing's tracker must tidy /dev/shm
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            # The id of an empty group may be given to a stranger.
+            self._groups = [group for group in self._groups if group in self._children or _signal_group(group, 0)]
+            if pid in self._groups and not _signal_group(pid, 0):
+                self._groups.remove(pid)
+            if pid in self._children:
+                self._channel.send(("exited", self._children.pop(pid), code))
+
+    def _clean_up(self) -> None:
+        for pid in self._children:
+            os.kill(pid, signal.SIGKILL)
+        for group in self._groups:
+            _signal_group(group, signal.SIGTERM)
+        for pid in self._children:
+            os.waitpid(pid, 0)
+        deadline = time.monotonic() + 0.3
+        while time.monotonic() < deadline and any(_signal_group(group, 0) for group in self._groups):
+            time.sleep(0.005)
+        for group in self._groups:
+            _signal_group(group, signal.SIGKILL)
+
+
+def _signal_group(group: int, number: int) -> bool:
+    try:
+        os.killpg(group, number)
+    except OSError:
+        return False
+    return True
+
+
+def _become_rank(order: Order, pipes: dict[int, tuple[int, int]], parent: int) -> None:
+    die_with_parent(signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+    for stream, (ours, theirs) in pipes.items():
+        os.dup2(ours, stream)
+        os.close(ours)
+        os.close(theirs)
+    if not order["reads_stdin"]:
+        null = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(null, 0)
+        os.close(null)
+    if order["own_group"]:
+        os.setpgid(0, 0)
+        if os.isatty(0):
+            _leave_terminal()
+    try:
+        os.sched_setaffinity(0, CpuSet.from_mask(order["cpus"]))
+    except OSError:  # none of those CPUs exists: the topology was pretended
+        pass
+
+
+def _leave_terminal() -> None:
+    """Outside the foreground group, only a process whose controlling terminal it is not may read it."""
+    import fcntl
+    import termios
+
+    try:
+        fcntl.ioctl(0, termios.TIOCNOTTY)
+    except OSError:
+        pass

@@ -1,0 +1,47 @@
+"""What a launcher tells the daemon that it starts."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from pyrte.daemon.node import Daemon
+    from pyrte.hardware.hwloc import Query
+    from pyrte.options import Options
+    from pyrte.placement.plan import Request
+
+LAUNCHED = "launched"  # pyrte's launcher is the root, and the daemons start the ranks
+STEP = "step"  # Slurm started the tasks, and they report to the daemons
+ALONE = "alone"  # a world of one that has come to need a daemon
+
+
+class Setup:
+    def __init__(self, mode: str, options: Options, socket_name: str, hosts: list[str], index: int = 0) -> None:
+        self.mode = mode
+        self.options = options
+        self.socket_name = socket_name
+        self.hosts = hosts  # one per daemon
+        self.index = index
+        self.command = sys.orig_argv  # for --ps
+        self.topology_query: Query | None = None
+
+        # STEP and ALONE
+        self.tasks: list[int] = []  # the ranks to expect on this node
+        self.size = 0
+        self.jobid = 0
+        self.pmi_fd: int | None = None
+
+        # How daemons find each other: keys come from `secret` and, without `parent`, ports from `salt`.
+        self.secret: bytes | None = None
+        self.salt = ""
+        self.parent: tuple[list[str], int] | None = None
+        self.start_children: Callable[[Daemon, int], None] | None = None  # gets the port that they should join
+
+        # The root of a LAUNCHED job
+        self.request: Request | None = None
+        self.host_daemons: list[int] = []  # the daemon of each of request.hosts
+        self.programs: list[dict[str, Any]] = []

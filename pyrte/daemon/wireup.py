@@ -1,0 +1,108 @@
+"""How a daemon finds its parent and admits its children."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+import subprocess
+import time
+from typing import TYPE_CHECKING
+
+from pyrte import home
+from pyrte.daemon.mesh import Mesh, derived_ports, key_pair
+from pyrte.errors import PyrteError
+from pyrte.hardware.network import candidate_paths, local_addresses
+from pyrte.wire import pmi2
+from pyrte.wire.tree import ROOT, parent_of
+
+if TYPE_CHECKING:
+    from pyrte.daemon.node import Daemon
+
+
+def connect_daemons(daemon: Daemon) -> Mesh:
+    setup = daemon.setup
+    if setup.pmi_fd is not None:
+        try:
+            return _by_pmi(daemon, setup.pmi_fd)
+        except TimeoutError:
+            setup.pmi_fd = None
+    secret = setup.secret or hashlib.blake2b(setup.salt.encode(), key=home.user_key()).digest()
+    mesh = _new_mesh(daemon, key_pair(secret, daemon.index))
+    if daemon.tree.children:
+        for child in daemon.tree.children:
+            mesh.allow(child, key_pair(secret, child)[0])
+        port = mesh.listen([0] if setup.start_children else derived_ports(setup.salt, daemon.index))
+        if setup.start_children:
+            setup.start_children(daemon, port)
+    if daemon.index != ROOT:
+        parent = parent_of(daemon.index)
+        addresses, ports = (
+            (setup.parent[0], [setup.parent[1]])
+            if setup.parent
+            else (_resolve(setup.hosts[parent]), derived_ports(setup.salt, parent))
+        )
+        mesh.join(_elsewhere(addresses), ports, key_pair(secret, parent)[0])
+    return mesh
+
+
+def _new_mesh(daemon: Daemon, keys: tuple[bytes, bytes]) -> Mesh:
+    return Mesh(
+        daemon.loop, daemon.index, keys, daemon.options.node_timeout, daemon.tree.receive, daemon.lose_neighbour
+    )
+
+
+def own_addresses() -> list[str]:
+    return [address for _, address, _, _ in local_addresses()]
+
+
+def _elsewhere(addresses: list[str]) -> list[str]:
+    """Without those that lead back to this node, unless the parent is on this node."""
+    paths = candidate_paths(local_addresses(), [("", address, 0, 0) for address in addresses])
+    return [address for _, address, _ in paths] or ["127.0.0.1"]
+
+
+def _resolve(node: str) -> list[str]:
+    try:
+        return _addresses_of(node)
+    except OSError:
+        pass
+    try:  # Slurm's name for a node need not be a host name
+        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=20).stdout
+        return _addresses_of(shown.split("NodeAddr=")[1].split()[0])
+    except (OSError, IndexError, subprocess.TimeoutExpired):
+        raise PyrteError(f"cannot find the address of {node}: add --mpi=pmi2 to srun") from None
+
+
+def _addresses_of(host: str) -> list[str]:
+    return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+
+
+def _by_pmi(daemon: Daemon, fd: int) -> Mesh:
+    """Each daemon makes a key pair, and Slurm carries the public halves: no shared home is needed."""
+    keys = key_pair(os.urandom(32), daemon.index)
+    mesh = _new_mesh(daemon, keys)
+    try:
+        port = mesh.listen([0]) if daemon.tree.children else 0
+        client = pmi2.Client(
+            fd, daemon.setup.tasks[0], max(daemon.deadline - time.monotonic(), 0.1) * pmi2.SHARE_OF_JOIN_TIMEOUT
+        )
+        client.put(f"pyrte-{daemon.index}", ",".join([keys[0].hex(), str(port), *own_addresses()]))
+        client.fence()
+    except BaseException:
+        mesh.close()
+        raise
+
+    def entry(index: int) -> list[str]:
+        value = client.get(f"pyrte-{index}")
+        if value is None:
+            raise PyrteError(f"the tasks on {daemon.setup.hosts[index]} do not run pyrte")
+        return value.split(",")
+
+    for child in daemon.tree.children:
+        mesh.allow(child, bytes.fromhex(entry(child)[0]))
+    if daemon.index != ROOT:
+        key, parent_port, *addresses = entry(parent_of(daemon.index))
+        mesh.join(_elsewhere(addresses), [int(parent_port)], bytes.fromhex(key))
+    client.close()
+    return mesh

@@ -1,0 +1,82 @@
+"""This node's identity and its network interfaces."""
+
+from __future__ import annotations
+
+import os
+import socket
+
+from pyrte._linux import interface_addresses
+from pyrte.errors import PyrteError
+from pyrte.hardware.sysfs import read_text
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pyrte.jobmap import Address
+
+INFINIBAND = "32"  # ARPHRD_INFINIBAND
+MOST_ADDRESSES = 16
+
+
+def node_identity() -> str:
+    """Equal exactly where abstract sockets, and so shared memory, reach: host names say nothing of that."""
+    return f"{read_text('/proc/sys/kernel/random/boot_id').replace('-', '')}{os.stat('/proc/self/ns/net').st_ino:x}"
+
+
+def _speed_class(interface: str) -> int:
+    """Larger is faster: InfiniBand first, then by link speed in Mb/s."""
+    speed = read_text(f"/sys/class/net/{interface}/speed")
+    infiniband = read_text(f"/sys/class/net/{interface}/type") == INFINIBAND
+    return infiniband * 10**8 + (int(speed) if speed.isdecimal() else 1)
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _bits(address: str) -> int:
+    return int.from_bytes(socket.inet_pton(family_of(address), address), "big")
+
+
+def same_subnet(address: str, other: str, prefix: int) -> bool:
+    width = 128 if ":" in address else 32
+    return family_of(address) == family_of(other) and not (_bits(address) ^ _bits(other)) >> (width - prefix)
+
+
+def _selects(wanted: str, address: Address) -> bool:
+    if "/" not in wanted:
+        return wanted in address[:2]
+    import ipaddress
+
+    try:
+        return ipaddress.ip_address(address[1]) in ipaddress.ip_network(wanted, strict=False)
+    except ValueError:
+        raise PyrteError(f'--interfaces: expected a name or a network such as 10.1.0.0/16, found "{wanted}"') from None
+
+
+def local_addresses(wanted: list[str] | None = None) -> list[Address]:
+    """The addresses at which other nodes might reach this one, fastest first."""
+    found = []
+    for interface, packed, netmask, loopback in interface_addresses():
+        address = socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
+        if not loopback and not address.startswith("fe80:"):
+            found.append((interface, address, int.from_bytes(netmask, "big").bit_count(), _speed_class(interface)))
+    chosen = [address for address in found if not wanted or any(_selects(name, address) for name in wanted)]
+    if wanted and not chosen and wanted != ["lo"]:
+        has = ", ".join(f"{interface} ({address}/{prefix})" for interface, address, prefix, _ in found) or "none"
+        raise PyrteError(
+            f"--interfaces {','.join(wanted)} matches no interface of {socket.gethostname()}; it has {has}"
+        )
+    return sorted(chosen, key=lambda address: (-address[3], ":" in address[1]))[:MOST_ADDRESSES]
+
+
+def candidate_paths(mine: list[Address], theirs: list[Address]) -> list[tuple[str, str, int]]:
+    """(local interface, remote address, rank) for each address of another node that is worth a try, best first.
+
+    An address that this node has too, as every docker0 does, would lead back here.
+    """
+    paths = []
+    for _, address, _, speed in theirs:
+        if all(address != own[1] for own in mine):
+            local = next((own for own in mine if same_subnet(own[1], address, own[2])), None)
+            paths.append((local[0], address, min(speed, local[3])) if local else ("", address, 0))
+    return sorted(paths, key=lambda path: -path[2])

@@ -1,0 +1,79 @@
+"""Where a job's ranks are. Its size grows with the nodes, not the ranks."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from array import array
+    from collections.abc import Iterable
+    from typing import Any, TypedDict
+
+    Runs = list[tuple[int, int, int]]
+    Address = tuple[str, str, int, int]  # interface, IP address, prefix length, speed class
+
+    class Contact(TypedDict):
+        """How to reach a daemon from outside its tree."""
+
+        id: str  # the daemon's, random
+        node: str  # equal exactly for daemons of one node
+        hostname: str
+        port: int  # 0 until the daemon listens on the network
+        addresses: list[Address]
+
+    class NodeRecord(Contact):
+        daemon: int  # its place in the tree
+        switch: str | None
+        cu: str | None
+        boards: int
+
+
+PROCESS = 0  # the modex key of a rank's pid and CPUs, which the map leaves out; users' keys are strings
+
+
+def to_runs(numbers: Iterable[int]) -> Runs:
+    """Ascending numbers as (start, stop, step): block and cyclic layouts take one run per node."""
+    runs: Runs = []
+    for number in numbers:
+        start, stop, step = runs[-1] if runs else (0, 0, 0)
+        if stop == start + 1:
+            runs[-1] = (start, number + 1, number - start)
+        elif runs and number == stop - 1 + step:
+            runs[-1] = (start, number + 1, step)
+        else:
+            runs.append((number, number + 1, 1))
+    return runs
+
+
+def from_runs(runs: Runs) -> list[int]:
+    return [number for run in runs for number in range(*run)]
+
+
+class JobMap:
+    def __init__(self, jobid: int, uid: str, family: str, nodes: list[NodeRecord], ranks: list[Runs]) -> None:
+        self.jobid = jobid
+        self.uid = uid  # 128 bits, which tell two jobs with one jobid apart
+        self.family = family  # shared by a job and those that it spawns: they have the same daemons
+        self.nodes = nodes
+        self.ranks = ranks  # per node
+        self.size = sum(len(range(*run)) for runs in ranks for run in runs)
+        self._node_of: array[int] | None = None
+
+    def to_wire(self) -> tuple[Any, ...]:
+        return self.jobid, self.uid, self.family, self.nodes, self.ranks
+
+    def index_of(self, vpid: int) -> int:
+        """Which of `nodes` a rank is on."""
+        if len(self.nodes) == 1:
+            return 0
+        if self._node_of is None:
+            from array import array
+
+            table = array("i", bytes(4 * self.size))
+            for index, runs in enumerate(self.ranks):
+                for start, stop, step in runs:
+                    table[start:stop:step] = array("i", [index]) * len(range(start, stop, step))
+            self._node_of = table
+        return self._node_of[vpid]
+
+    def node_of(self, vpid: int) -> NodeRecord:
+        return self.nodes[self.index_of(vpid)]

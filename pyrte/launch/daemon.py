@@ -1,0 +1,45 @@
+"""The entry point of a daemon in a new interpreter: on another host, or beside a plain `python app.py`."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from typing import Any
+
+from pyrte import slurm
+from pyrte.daemon.setup import ALONE, Setup
+from pyrte.errors import PyrteError
+from pyrte.launch import remote
+from pyrte.launch.node import run_daemon
+from pyrte.launch.step import setup_for
+from pyrte.options import Options
+from pyrte.wire import channel as channels
+
+
+def _beside_a_rank(orders: dict[str, Any]) -> tuple[Setup, socket.socket]:
+    listener = socket.socket(fileno=orders["listener"])
+    listener.set_inheritable(False)
+    listener.setblocking(False)
+    options = Options.from_environment()
+    if "jobid" in orders:
+        os.setpgid(0, 0)  # Ctrl-C is for the program, which may well survive it
+        setup = Setup(ALONE, options, orders["socket"], [os.uname().nodename])
+        setup.tasks, setup.size, setup.jobid = [0], 1, orders["jobid"]
+    else:
+        setup = setup_for(slurm.Step(), options, orders["pmi_fd"])
+    setup.command = orders["command"]
+    return setup, listener
+
+
+def main() -> None:
+    try:
+        if len(sys.argv) > 2:
+            setup, listener = _beside_a_rank(channels.decode(bytes.fromhex(sys.argv[2])))
+        else:
+            setup = remote.read_setup()
+            listener = channels.listen(setup.socket_name)
+        status = run_daemon(setup, listener)
+    except PyrteError as error:
+        sys.exit(f"pyrte: on {os.uname().nodename}: {error}")
+    sys.exit(status if len(sys.argv) > 2 else 0)

@@ -1,0 +1,149 @@
+"""Starting daemons on other hosts: with one srun inside an allocation, otherwise over ssh, as a tree.
+
+A daemon's orders, with the job's secret, go through its standard input and never a command line.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from pyrte import slurm
+from pyrte.daemon.setup import LAUNCHED, Setup
+from pyrte.errors import PyrteError
+from pyrte.hardware.network import local_addresses
+from pyrte.names import new_token
+from pyrte.options import Options
+from pyrte.placement import hostlist
+from pyrte.rank.joining import DAEMON_CODE, PACKAGE_PARENT
+from pyrte.wire.channel import decode, encode
+from pyrte.wire.tree import ROOT, parent_of
+
+if TYPE_CHECKING:
+    from pyrte.daemon.node import Daemon
+    from pyrte.placement.plan import Host
+
+DAEMON = [sys.executable, "-c", DAEMON_CODE, PACKAGE_PARENT]
+FORWARDED = ("PYTHON", "PYRTE_")  # over ssh, besides -x; srun forwards everything
+
+
+def prepare(setup: Setup, hosts: list[Host]) -> None:
+    setup.secret, setup.salt = os.urandom(32), new_token()
+    if slurm.allocation():
+        setup.start_children = _start_with_srun
+        return
+    setup.start_children = _start_with_ssh
+    with ThreadPoolExecutor(16) as pool:
+        for host, known in zip(hosts, pool.map(lambda host: _is_known(host.name, setup.options), hosts), strict=True):
+            if not known:
+                pool.shutdown(cancel_futures=True)
+                raise PyrteError(f'{host.source}: unknown host "{host.name}"')
+
+
+def _resolves(name: str) -> bool:
+    try:
+        return bool(socket.getaddrinfo(name, None))
+    except (OSError, UnicodeError):
+        return False
+
+
+def _is_known(name: str, options: Options) -> bool:
+    """By the resolver, or as an alias in ssh's configuration."""
+    if _resolves(name.rpartition("@")[2]):
+        return True
+    command = shlex.split(options.ssh)
+    if os.path.basename(command[0]) != "ssh":  # it has its own idea of hosts
+        return True
+    try:
+        shown = subprocess.run([*command, "-G", name], capture_output=True, text=True, stdin=subprocess.DEVNULL).stdout
+    except OSError:
+        return False
+    settings = dict(line.partition(" ")[::2] for line in shown.splitlines())
+    return "proxycommand" in settings or "proxyjump" in settings or _resolves(settings.get("hostname", name))
+
+
+def _orders(setup: Setup, port: int, index: int | None) -> dict[str, Any]:
+    """For one child; or, without `index`, for all daemons of an srun."""
+    return {
+        "options": vars(setup.options),
+        "hosts": setup.hosts,
+        "index": index,
+        "secret": setup.secret,
+        "salt": setup.salt,
+        "parent": ([address for _, address, _, _ in local_addresses()], port),
+        "directory": os.getcwd(),
+        "environment": {name: value for name, value in os.environ.items() if index and name.startswith(FORWARDED)},
+    }
+
+
+def read_setup() -> Setup:
+    orders = decode(sys.stdin.buffer.read())
+    index = orders["index"] or orders["hosts"].index(os.environ["SLURMD_NODENAME"], 1)
+    setup = Setup(LAUNCHED, Options(**orders["options"]), f"{os.geteuid()}-{new_token()}", orders["hosts"], index)
+    setup.secret, setup.salt = orders["secret"], orders["salt"]
+    if orders["index"]:
+        setup.parent, setup.start_children = orders["parent"], _start_with_ssh
+        os.environ.update(orders["environment"])
+        sys.path[1:1] = [path for path in orders["environment"].get("PYTHONPATH", "").split(os.pathsep) if path]
+    else:
+        setup.parent = orders["parent"] if parent_of(index) == ROOT else None
+        os.environ[slurm.CLAIMED] = str(slurm.step_id())
+    try:
+        os.chdir(orders["directory"])
+    except OSError as error:
+        raise PyrteError(f"cannot enter {orders['directory']}: {error.strerror}") from None
+    return setup
+
+
+def _start_with_ssh(daemon: Daemon, port: int) -> None:
+    setup = daemon.setup
+    command = shlex.split(setup.options.ssh)
+    if os.path.basename(command[0]) == "ssh":
+        command += ["-x", "-T", "-o", "BatchMode=yes"]  # a question would hang the job
+    for child in daemon.tree.children:
+        host = setup.hosts[child]
+        _run(
+            daemon, [*command, host, "exec " + shlex.join(DAEMON)], _orders(setup, port, child), host, dict(os.environ)
+        )
+
+
+def _start_with_srun(daemon: Daemon, port: int) -> None:
+    nodes = hostlist.compress(daemon.setup.hosts[1:])
+    count = len(daemon.setup.hosts) - 1
+    command = ["srun", f"--nodelist={nodes}", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
+    command += ["--whole", "--overlap", "--cpu-bind=none", "--mpi=none", "--input=all", "--export=ALL", "--wait=0"]
+    # These describe the user's tasks, and srun would apply them to the daemons.
+    inherited = ("SLURM_CPU_BIND", "SLURM_DISTRIBUTION", "SLURM_HOSTFILE", "SLURM_NTASKS_PER", "SRUN_CPUS_PER_TASK")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
+    _run(daemon, [*command, "--quiet", *DAEMON], _orders(daemon.setup, port, None), nodes, environment)
+
+
+def _run(daemon: Daemon, command: list[str], orders: dict[str, Any], where: str, environment: dict[str, str]) -> None:
+    with open(os.memfd_create("orders"), "w+b") as stdin:
+        stdin.write(encode(orders))
+        stdin.seek(0)
+        try:  # in a session of its own, so that Ctrl-C reaches the ranks by way of the daemons
+            process = subprocess.Popen(command, stdin=stdin, stdout=2, env=environment, start_new_session=True)
+        except OSError as error:
+            raise PyrteError(f"cannot run {command[0]} to reach {where}: {error.strerror}") from None
+
+    def check() -> None:
+        if process.poll():
+            daemon.fail(1, f"cannot start a daemon on {where}: {command[0]} exited with status {process.returncode}")
+        elif not daemon.wired:
+            daemon.loop.after(0.05, check)
+
+    def collect() -> None:
+        deadline = time.monotonic() + (1 if daemon.status else 5) * daemon.wired
+        while process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.002)
+        process.terminate()
+
+    daemon.loop.after(0.05, check)
+    daemon.at_exit.append(collect)

@@ -1,0 +1,83 @@
+"""`srun python -m pyrte app`: each task forks its rank, and stays to report how that ends."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from pyrte import slurm
+from pyrte.daemon.setup import STEP, Setup
+from pyrte.errors import PyrteError
+from pyrte.launch.node import nurse, run_daemon
+from pyrte.placement.policy import Policy
+from pyrte.rank import joining
+from pyrte.wire import channel as channels
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
+
+    from pyrte.options import Options, Program
+
+
+def setup_for(step: slurm.Step, options: Options, pmi_fd: int | None) -> Setup:
+    setup = Setup(STEP, options, step.socket_name, *step.nodes())
+    setup.tasks, setup.size, setup.pmi_fd = step.local_ranks, step.size, pmi_fd
+    setup.salt = f"{os.environ.get('SLURM_CLUSTER_NAME')} {step.id}"
+    return setup
+
+
+def run_task(options: Options, programs: list[Program]) -> int:
+    step = slurm.Step()
+    _check(step, options, programs)
+    os.environ[slurm.CLAIMED] = step.id
+    pmi_fd = joining.take_part_in_pmi(step, options)
+    daemon = 0
+
+    def attempt() -> int | str:
+        nonlocal daemon
+        if step.starts_daemon and not daemon and (listener := joining.listen_for_tasks(step)):
+            daemon = _fork_daemon(setup_for(step, options, pmi_fd), listener)
+        try:
+            channel = channels.connect(step.socket_name)
+        except ConnectionRefusedError:
+            return "died" if daemon else "retry"
+        channel.send(joining.hello("nurse", 0, step.rank))
+        nursery = nurse(channel, options, programs[0])
+        channel.close()
+        return nursery.refusal or ("died" if nursery.status is None else nursery.status)
+
+    outcome = joining.keep_trying(step, options, attempt)
+    status = os.waitstatus_to_exitcode(os.waitpid(daemon, 0)[1]) if daemon else 1
+    if outcome == "claimed":
+        raise PyrteError(f"another process already is rank {step.rank} of this step")
+    # With several nodes, another daemon notices and reports.
+    if status < 0 and step.node_count == 1:
+        print(f"pyrte: the daemon on {os.uname().nodename} has died", file=sys.stderr)
+    return max(status, 1) if outcome == "died" else int(outcome)
+
+
+def _check(step: slurm.Step, options: Options, programs: list[Program]) -> None:
+    if len(programs) > 1:
+        raise PyrteError(
+            "under srun, give several programs to srun itself: srun -n 1 python -m pyrte a : -n 3 python -m pyrte b"
+        )
+    if (programs[0].count or step.size) != step.size:
+        raise PyrteError(f"-n {programs[0].count} contradicts srun, which started {step.size} tasks: leave -n out")
+    for name in ("host", "hostfile", "rankfile"):
+        if getattr(options, name):
+            raise PyrteError(f"--{name} has no effect under srun, which has placed the tasks already")
+    Policy(options)
+
+
+def _fork_daemon(setup: Setup, listener: socket.socket) -> int:
+    pid = os.fork()
+    if pid == 0:
+        null = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(null, 0)
+        os.close(null)
+        os._exit(run_daemon(setup, listener))
+    listener.close()
+    if setup.pmi_fd is not None:
+        os.close(setup.pmi_fd)
+    return pid

@@ -1,0 +1,164 @@
+"""A job's options, in one table. Each can also be set in the environment: --foo-bar as PYRTE_FOO_BAR."""
+
+from __future__ import annotations
+
+import os
+
+from pyrte.errors import PyrteError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+MOST_RANKS = 4_000_000
+TRANSPORTS = ("self", "sm", "tcp")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or len(text) > 9 or not 0 < int(text) <= MOST_RANKS:
+        raise ValueError(f"a number of ranks from 1 to {MOST_RANKS:,}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or float(text) <= 0:
+        raise ValueError("a positive number of seconds")
+    return float(text)
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("1 or 0")
+    return text.lower() in ("1", "true", "yes", "on")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _transports(text: str) -> list[str]:
+    names = _names(text.lower().removeprefix("^"))
+    if not names or not set(names) <= set(TRANSPORTS):
+        raise ValueError(f"some of {','.join(TRANSPORTS)}, or ^ and those to leave out")
+    return [name for name in TRANSPORTS if (name in names) != text.startswith("^") or name == "self"]
+
+
+def _map_file(text: str) -> str:
+    if not text.lower().endswith((".json", ".html")):
+        raise ValueError("a file name that ends in .json or .html")
+    return os.path.abspath(text)
+
+
+# group -> (name, placeholder or None for a switch, parser, help)
+TABLE: dict[str, list[tuple[str, str | None, Callable[[str], Any], str]]] = {
+    "Where": [
+        ("n", "N", _count, "ranks to start (also -np); default: one per slot"),
+        ("host", "LIST", str, "hosts, as in a,b:4,n[1-8]"),
+        ("hostfile", "FILE", str, "hosts from an Open MPI or MPICH hostfile"),
+        ("rankfile", "FILE", str, "each rank's host and cores, from an Open MPI rankfile"),
+        ("map-by", "POLICY", str, "slot, node, a level, or ppr:N:level; add :PE=n for n cores each"),
+        ("rank-by", "POLICY", str, "slot, node, fill or span"),
+        ("bind-to", "LEVEL", str, "none, package, numa, l3, l2, l1, core or hwthread; default: even shares"),
+        ("placement", "FILE", os.path.abspath, "each node's switch, CU and boards"),
+        ("ssh", "COMMAND", str, "the command that reaches another host; default: ssh"),
+    ],
+    "Paths": [
+        ("transports", "LIST", _transports, f"some of {','.join(TRANSPORTS)}, or as in ^sm"),
+        ("interfaces", "LIST", _names, "network interfaces for messages, by name or CIDR"),
+        ("preconnect", None, _switch, "try every path between every pair before the app starts"),
+    ],
+    "Seeing": [
+        ("report-bindings", None, _switch, "show where the ranks are"),
+        ("dry-run", None, _switch, "show where the ranks would be, and start nothing"),
+        ("show-connections", None, _switch, "at the end, show the path to each peer"),
+        ("connections-file", "FILE", _map_file, "write that map as .json or .html"),
+        ("tag-output", None, _switch, "start each line of output with its rank"),
+        ("output-dir", "DIR", os.path.abspath, "write each rank's output to files there"),
+    ],
+    "Running": [
+        ("preload", "MODULES", _names, "import these once per node, before the ranks are forked"),
+        ("timeout", "S", _seconds, "end the job after S seconds, and show every rank's stack"),
+        ("grace", "S", _seconds, "time to save work after SIGINT or SIGTERM; default: 10"),
+        ("join-timeout", "S", _seconds, "time for all nodes and tasks to find each other; default: 55"),
+        ("node-timeout", "S", _seconds, "silence after which a node or link is lost; default: 30"),
+        ("allow-deadlock", None, _switch, "do not end a job whose ranks all wait for each other"),
+    ],
+}
+PARSERS = {name: parse for rows in TABLE.values() for name, _, parse, _ in rows}
+SWITCHES = {name for rows in TABLE.values() for name, placeholder, _, _ in rows if placeholder is None}
+
+
+def parse_value(name: str, text: str, source: str) -> Any:
+    try:
+        return PARSERS[name](text)
+    except ValueError as expected:
+        raise PyrteError(f'{source}: expected {expected}, found "{text}"') from None
+
+
+class Options:
+    n: int | None = None
+    host: str | None = None
+    hostfile: str | None = None
+    rankfile: str | None = None
+    map_by: str | None = None
+    rank_by: str | None = None
+    bind_to: str | None = None
+    placement: str | None = None
+    ssh = "ssh"
+    transports: tuple[str, ...] | list[str] = TRANSPORTS
+    interfaces: list[str] | None = None
+    preconnect = False
+    report_bindings = False
+    dry_run = False
+    show_connections = False
+    connections_file: str | None = None
+    tag_output = False
+    output_dir: str | None = None
+    preload: list[str] | None = None
+    timeout: float | None = None
+    grace = 10.0
+    join_timeout = 55.0
+    node_timeout = 30.0
+    allow_deadlock = False
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(values)
+
+    @classmethod
+    def from_environment(cls) -> Options:
+        options = cls()
+        for name in PARSERS:
+            variable = "PYRTE_" + name.upper().replace("-", "_")
+            if os.environ.get(variable):
+                options.set(name, os.environ[variable], variable)
+        return options
+
+    def set(self, name: str, text: str, source: str) -> None:
+        setattr(self, name.replace("-", "_"), parse_value(name, text, source))
+
+    @property
+    def wants_connections(self) -> bool:
+        return self.show_connections or self.connections_file is not None
+
+
+class Program:
+    """What a group of ranks runs."""
+
+    def __init__(
+        self,
+        kind: str,  # "script", "module", "code" or "command"
+        target: str,
+        arguments: list[str],
+        count: int | None = None,
+        environment: dict[str, str] | None = None,
+        directory: str | None = None,
+        host: str | None = None,
+    ) -> None:
+        self.kind = kind
+        self.target = target
+        self.arguments = arguments
+        self.count = count
+        self.environment = environment or {}
+        self.directory = directory
+        self.host = host

@@ -1,0 +1,1 @@
+"""Where ranks go: the files that users write, and the policies that fill hosts and cores."""

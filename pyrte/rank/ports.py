@@ -1,0 +1,82 @@
+"""Ports: a string that is all that another job needs to find a rank of this one."""
+
+from __future__ import annotations
+
+import os
+
+from pyrte import _engine as engine
+from pyrte import error_classes
+from pyrte.errors import MPIError
+from pyrte.rank import runtime
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from pyrte.jobmap import Contact
+
+LONGEST_NAME = 1023
+
+
+def _checksum(text: str) -> str:
+    from binascii import crc32
+
+    return f"{crc32(text.encode(errors='replace')):08x}"
+
+
+def format_name(port: str, contact: Contact) -> str:
+    """It holds no secret: whoever uses it must still prove to be this user."""
+    addresses = ",".join(f"{address}@{speed}" for _, address, _, speed in contact["addresses"])
+    body = f"pyrte/{port}/{contact['id']}/{contact['node']}/{contact['port']}/{addresses}/{contact['hostname'].replace('/', '')}"
+    return f"{body}/{_checksum(body)}"
+
+
+def parse_name(name: str) -> tuple[str, Contact]:
+    if not isinstance(name, str):
+        raise TypeError(f"expected a port name, found {type(name).__name__}")
+    body, _, checksum = name.strip().rpartition("/")
+    fields = body.split("/")
+    if len(name) > LONGEST_NAME or len(fields) != 7 or fields[0] != "pyrte" or checksum != _checksum(body):
+        raise MPIError(
+            error_classes.ERR_PORT, f'"{name[:200]}" is not a name that Open_port gave: is it mistyped or cut short?'
+        )
+    _, port, daemon_id, node, number, listed, hostname = fields
+    addresses = [
+        ("", address, 0, int(speed))
+        for address, _, speed in (item.partition("@") for item in listed.split(",") if item)
+    ]
+    return port, {"id": daemon_id, "node": node, "hostname": hostname, "port": int(number), "addresses": addresses}
+
+
+def open_port() -> str:
+    rank, port = runtime.current(), os.urandom(8).hex()
+    return format_name(port, rank.call("open_port", rank.map.jobid, rank.vpid, port))
+
+
+def close_port(name: str) -> None:
+    if not runtime.current().call("close_port", parse_name(name)[0]):
+        raise MPIError(error_classes.ERR_PORT, "the port is not open on this node")
+
+
+def rendezvous(name: str, topic: str, accepting: bool, offer: Any, hopeless: Callable[[], object]) -> Any:
+    """Wait for a caller on the other side of the port, and swap offers with it."""
+    port, contact = parse_name(name)
+    try:
+        return runtime.current().call("relay", contact, ("rendezvous", port, topic, accepting, offer), unless=hopeless)
+    except MPIError as error:
+        if topic:
+            raise
+        stale = "its job has ended: " * (error.error_code == error_classes.ERR_PROC_ABORTED)
+        raise MPIError(
+            error_classes.ERR_PORT, f"cannot use the port on {contact['hostname']}: {stale}{error.args[-1]}"
+        ) from None
+
+
+def leave_word(name: str, topic: str, accepting: bool, offer: Any) -> None:
+    """A rendezvous for which the other side has two seconds to turn up."""
+    deadline = engine.Wtime() + 2
+    try:
+        rendezvous(name, topic, accepting, offer, lambda: engine.Wtime() > deadline)
+    except MPIError:
+        pass

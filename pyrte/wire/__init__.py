@@ -1,0 +1,1 @@
+"""The control plane's protocols, and the sockets that carry them."""

@@ -1,0 +1,56 @@
+"""The part of PMI-2 that swaps a few strings between the tasks of a Slurm step. Its values are public."""
+
+from __future__ import annotations
+
+import socket
+
+from pyrte.errors import PyrteError
+
+LARGEST_VALUE = 1023
+LARGEST_REPLY = 65536
+SHARE_OF_JOIN_TIMEOUT = 0.7  # the rest goes to finding out who is missing
+
+
+def parse_reply(text: str) -> dict[str, str]:
+    """Fields as in "cmd=kvs-get-response;rc=0;". pyrte's own values never hold a semicolon."""
+    return {key: value for key, _, value in (field.partition("=") for field in text.split(";")) if key}
+
+
+class Client:
+    """Raises TimeoutError when Slurm is silent for `timeout`, as it is while a task is missing."""
+
+    def __init__(self, fd: int, rank: int, timeout: float) -> None:
+        self._socket = socket.socket(fileno=fd)
+        self._socket.settimeout(timeout)
+        self._file = self._socket.makefile("rb")
+        self._socket.sendall(b"cmd=init pmi_version=2 pmi_subversion=0\n")
+        if b"rc=0" not in (greeting := self._file.readline(LARGEST_REPLY)):
+            raise PyrteError(f"Slurm refused PMI-2: {greeting.decode(errors='replace').strip() or 'it hung up'}")
+        self._command("fullinit", pmirank=str(rank), threaded="FALSE")
+
+    def _command(self, name: str, **fields: str) -> dict[str, str]:
+        body = "".join(f"{key}={value};" for key, value in {"cmd": name, **fields}.items())
+        self._socket.sendall(f"{len(body):<6}{body}".encode())
+        length = self._file.read(6).strip()
+        if not length.isdigit() or int(length) > LARGEST_REPLY:
+            raise PyrteError(f"Slurm's PMI-2 server gave no answer to {name}")
+        reply = parse_reply(self._file.read(int(length)).decode(errors="replace"))
+        if reply.get("rc", "0") != "0":
+            raise PyrteError(f"Slurm's PMI-2 server refused {name}: {reply.get('errmsg', reply['rc'])}")
+        return reply
+
+    def put(self, key: str, value: str) -> None:
+        assert len(value) <= LARGEST_VALUE
+        self._command("kvs-put", key=key, value=value)
+
+    def fence(self) -> None:
+        self._command("kvs-fence")
+
+    def get(self, key: str) -> str | None:
+        reply = self._command("kvs-get", jobid="", srcid="-1", key=key)
+        return reply["value"] if reply.get("found") == "TRUE" else None
+
+    def close(self) -> None:
+        self._command("finalize")
+        self._file.close()
+        self._socket.close()

@@ -1,0 +1,30 @@
+"""The compiled parts. Everything else about the package is in pyproject.toml."""
+
+from glob import glob
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+# Reductions must wrap on overflow, and round alike on every CPU.
+FLAGS = ["-O3", "-g1", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-plt", "-fvisibility=hidden"]
+FLAGS += ["-Wno-sign-compare", "-Wno-array-bounds"]  # both fire on code that Cython generates
+
+
+def extension(name, depends=()):
+    return Extension(
+        f"pyrte._{name}",
+        [f"ext/{name}.pyx"],
+        depends=sorted(depends),
+        include_dirs=["ext"],
+        define_macros=[("_GNU_SOURCE", "1"), ("CYTHON_CLINE_IN_TRACEBACK", "0")],
+        extra_compile_args=FLAGS,
+    )
+
+
+setup(
+    ext_modules=cythonize(
+        [extension("cpuset"), extension("linux"), extension("engine", glob("ext/*.h") + glob("ext/engine/*.pxi"))],
+        build_dir="build",
+        compiler_directives={"language_level": 3, "binding": False, "embedsignature": True, "auto_pickle": False},
+    )
+)
