@@ -106,4 +106,34 @@ cdef str view_tensor(Data data, obj):
     if data.size and tensor.strides and not (tensor_is_contiguous(tensor, False) or tensor_is_contiguous(tensor, True)):
         raise BufferError("the DLPack tensor is not contiguous")
     data.address = tensor.data + tensor.byte_offset
+    if tensor.type_lanes == 2 and DLPACK_KINDS.get(tensor.type_code) == "f":
+        return f"c{tensor.type_bits // 4}"
     return f"{DLPACK_KINDS.get(tensor.type_code, 'V')}{tensor.type_bits // 8}"
+
+
+cdef bint is_host_memory(const char* address) except -1:
+    """The kernel answers EFAULT where reading it here would crash."""
+    reader, writer = pipe()
+    cdef bint readable = write(writer, address, 1) == 1
+    close(reader)
+    close(writer)
+    return readable
+
+
+cdef str view_cuda_array(Data data, obj, bint writable):
+    """As view_tensor. This interface also describes pinned host memory, but does not say which it is."""
+    interface = obj.__cuda_array_interface__
+    address, readonly = interface["data"]
+    code, shape, strides = interface["typestr"].lstrip("<|="), interface["shape"], interface.get("strides")
+    size, expected = int(code[2:] if code[0] == ">" else code[1:]), []
+    for length in reversed(shape):
+        expected.insert(0, size)
+        size *= length
+    data.owner, data.address, data.size = obj, <char*><uintptr_t>(address or 0), size
+    if size and not (is_host_memory(data.address) and is_host_memory(data.address + data.size - 1)):
+        raise BufferError(GPU_ADVICE)
+    if size and strides is not None and list(strides) != expected:
+        raise BufferError("the array is not contiguous")
+    if readonly and writable:
+        raise BufferError("the array is read-only")
+    return code

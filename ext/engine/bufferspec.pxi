@@ -11,6 +11,7 @@ cdef class Buffer(Data):
     cdef Py_buffer view
 
     def __dealloc__(self):
+        self.owner = None  # here a pending exception is set aside, which a DLPack deleter needs
         if self.view.obj is not None and <void*>self.view.obj != NULL:
             PyBuffer_Release(&self.view)
 
@@ -43,12 +44,10 @@ cdef class Buffer(Data):
             self.size = self.view.len
             if typed:
                 self.layout = layout_of_format(self.view.format, self.view.itemsize)
-        elif hasattr(obj, "__dlpack__"):
-            code = view_tensor(self, obj)
+        elif hasattr(obj, "__dlpack__") or hasattr(obj, "__cuda_array_interface__"):
+            code = view_tensor(self, obj) if hasattr(obj, "__dlpack__") else view_cuda_array(self, obj, writable)
             if typed:
                 self.layout = layout_of_code(code)
-        elif hasattr(obj, "__cuda_array_interface__"):
-            raise BufferError(GPU_ADVICE)
         else:
             raise TypeError(f"expected a buffer such as a NumPy array, found {type(obj).__name__}; "
                             "the lower-case methods send any Python object")
@@ -66,16 +65,16 @@ cdef class Buffer(Data):
         if count and layout.size:
             if memory.address == NULL:
                 if layout.true_lb + offset < 4096:  # BOTTOM goes with absolute addresses
-                    raise MPIError(errors.ERR_BUFFER, f"{count} items were asked of an empty buffer")
+                    raise ValueError(f"{count} items were asked of an empty buffer")
             elif memory.size and (
                 count > (<Py_ssize_t>1 << 62) // max(layout.size, layout.extent, -layout.extent)
                 or offset + max(last, 0) + layout.true_lb + layout.true_extent > <Py_ssize_t>memory.size
                 or offset + min(last, 0) + layout.true_lb < 0
             ) and reaches_outside(memory, layout, offset, count):
-                raise MPIError(errors.ERR_BUFFER, f"{count} items of {layout.extent} bytes from byte {offset} "
-                                                  f"do not fit in a buffer of {memory.size} bytes")
+                raise ValueError(f"{count} items of {layout.extent} bytes from byte {offset} "
+                                 f"do not fit in a buffer of {memory.size} bytes")
             elif not memory.size and layout.dense:
-                raise MPIError(errors.ERR_BUFFER, f"{count} items were asked of an empty buffer")
+                raise ValueError(f"{count} items were asked of an empty buffer")
         self.items = self.address = memory.address + offset
         self.size = count * layout.size
         if not layout.dense:
@@ -249,6 +248,10 @@ cdef Data raw_memory(obj, bint writable):
     cdef Buffer data = Buffer.__new__(Buffer)
     data.expose(obj, writable, False)
     return data
+
+
+def size_of(spec):
+    return parse_buffer(spec, False).size
 
 
 def pack(items, datatype, packed, Py_ssize_t position, bint unpack):

@@ -59,15 +59,63 @@ cdef inline object conclude(Receive receive, Status status):
     return (<Pickled>receive.data).load() if type(receive.data) is Pickled else None
 
 
-cdef object exchange(Context context, Data outgoing, int dest, int sendtag, Data incoming, int source, int recvtag,
-                     Status status):
-    cdef Receive receive = wanted_from(context, incoming, source, recvtag)
-    cdef Operation send = send_to(context, outgoing, dest, sendtag, STANDARD)
-    if not receive.done:
-        start_receive(receive, context.id)
-    result = conclude(receive, status)
-    wait_or_withdraw(send)
-    return result
+@cython.final
+@cython.internal
+cdef class Exchange(Operation):
+    """The two halves of Sendrecv."""
+
+    cdef Operation send  # None if it was complete at once
+    cdef Receive receive
+
+    cdef inline Operation pending(self):
+        return self.send if self.receive.done and self.send is not None else self.receive
+
+    cdef int run(self) except -1:
+        cdef Operation half = self.pending()
+        if self.receive.error or half.error:
+            half = self.receive if self.receive.error else half
+            self.fail(half.error, half.reason)
+        elif half.done:
+            self.complete()
+        else:
+            half.sequel = self
+        return 0
+
+    cdef str hopeless(self, bint waiting):
+        return self.pending().hopeless(waiting)
+
+    cdef bint withdraw(self) noexcept:
+        return self.receive.withdraw()
+
+    cdef str describe(self):
+        return self.pending().describe()
+
+    cdef Request request(self):
+        self.context = self.receive.context
+        self.run()
+        return request_for(self)
+
+    cdef inline object conclude(self, Status status):
+        result = conclude(self.receive, status)
+        wait_or_withdraw(self.send)
+        return result
+
+
+cdef inline Exchange exchange(Context context, Data outgoing, int dest, int sendtag, Data incoming, int source,
+                              int recvtag):
+    cdef Exchange both = Exchange.__new__(Exchange)
+    both.receive = wanted_from(context, incoming, source, recvtag)
+    both.send = send_to(context, outgoing, dest, sendtag, STANDARD)
+    if not both.receive.done:
+        start_receive(both.receive, context.id)
+    return both
+
+
+cdef inline Exchange exchange_buffers(Context context, sendbuf, int dest, int sendtag, recvbuf, int source, int recvtag,
+                                      bint replace):
+    cdef Data data = nothing if dest == PROC_NULL else parse_buffer(sendbuf, False)
+    return exchange(context, copy_of(data.address, data.size) if replace else data, dest, sendtag,
+                    target_buffer(recvbuf, source), source, recvtag)
 
 
 cdef object NO_PROC = object()  # the state of MESSAGE_NO_PROC
@@ -226,14 +274,17 @@ cdef class Endpoint(Handle):
 
     def Sendrecv(self, sendbuf, int dest, int sendtag=0, recvbuf=None, int source=ANY_SOURCE, int recvtag=ANY_TAG,
                  Status status=None):
-        exchange(self.context(), nothing if dest == PROC_NULL else parse_buffer(sendbuf, False), dest, sendtag,
-                 target_buffer(recvbuf, source), source, recvtag, status)
+        exchange_buffers(self.context(), sendbuf, dest, sendtag, recvbuf, source, recvtag, False).conclude(status)
+
+    def Isendrecv(self, sendbuf, int dest, int sendtag=0, recvbuf=None, int source=ANY_SOURCE, int recvtag=ANY_TAG):
+        return exchange_buffers(self.context(), sendbuf, dest, sendtag, recvbuf, source, recvtag, False).request()
 
     def Sendrecv_replace(self, buf, int dest, int sendtag=0, int source=ANY_SOURCE, int recvtag=ANY_TAG,
                          Status status=None):
-        cdef Data data = nothing if dest == PROC_NULL else parse_buffer(buf, False)
-        exchange(self.context(), copy_of(data.address, data.size), dest, sendtag, target_buffer(buf, source), source,
-                 recvtag, status)
+        exchange_buffers(self.context(), buf, dest, sendtag, buf, source, recvtag, True).conclude(status)
+
+    def Isendrecv_replace(self, buf, int dest, int sendtag=0, int source=ANY_SOURCE, int recvtag=ANY_TAG):
+        return exchange_buffers(self.context(), buf, dest, sendtag, buf, source, recvtag, True).request()
 
     def send(self, obj, int dest, int tag=0):
         wait_or_withdraw(send_object(self.context(), obj, dest, tag, STANDARD, True))
@@ -254,7 +305,9 @@ cdef class Endpoint(Handle):
         return request_for(send_object(self.context(), obj, dest, tag, BUFFERED, False))
 
     def recv(self, buf=None, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
-        """Receive an object of any size. `buf` is not needed, and not used."""
+        """Receive an object of any size. As in mpi4py, `buf` is deprecated; it is not used."""
+        if buf is not None:
+            PyErr_WarnEx(UserWarning, "recv() needs no buffer, and its 'buf' argument is deprecated", 1)
         return conclude(receive_from(self.context(), awaited(), source, tag), status)
 
     def irecv(self, buf=None, int source=ANY_SOURCE, int tag=ANY_TAG):
@@ -264,7 +317,7 @@ cdef class Endpoint(Handle):
     def sendrecv(self, sendobj, int dest, int sendtag=0, recvbuf=None, int source=ANY_SOURCE, int recvtag=ANY_TAG,
                  Status status=None):
         return exchange(self.context(), nothing if dest == PROC_NULL else pickled(sendobj), dest, sendtag, awaited(),
-                        source, recvtag, status)
+                        source, recvtag).conclude(status)
 
     def Probe(self, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         return probe(self.context(), source, tag, status, True) is not None

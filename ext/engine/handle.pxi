@@ -21,9 +21,15 @@ cdef class Handle:
     cdef int copy_from(self, other) except -1:
         if isinstance(other, Handle) and other._kind == self._kind:
             self._state = (<Handle>other)._state
+            if self._state is not None and not self._suits():
+                raise TypeError(f"this {self._kind} is no {type(self).__name__}")
         elif other is not None:
             raise TypeError(f"expected a {self._kind}, found {type(other).__name__}")
         return 0
+
+    def _suits(self):
+        """Whether the state is of the kind that this subclass stands for."""
+        return True
 
     def __eq__(self, other):
         if not isinstance(other, Handle) or other._kind != self._kind:
@@ -71,6 +77,21 @@ cdef class Handle:
         if arg and arg not in numbered:
             raise ValueError(f"{arg} is not a handle that pyrte made")
         return cls._of(numbered.get(arg))
+
+    @property
+    def handle(self):
+        return self.toint()
+
+    def py2f(self):
+        return self.toint()
+
+    @classmethod
+    def fromhandle(cls, handle):
+        return cls.fromint(handle)
+
+    @classmethod
+    def f2py(cls, arg):
+        return cls.fromint(arg)
 
 
 @cython.final

@@ -79,7 +79,7 @@ cdef class Operation(Chore):
     cdef Peer peer
     cdef uint64_t id  # during a rendezvous
     cdef int frames  # queued frames that the operation waits for
-    cdef Schedule schedule  # the non-blocking collective to resume
+    cdef Chore sequel  # what to resume when this completes
     cdef Operation sibling  # the next that the same step of a collective waits for
 
     def __dealloc__(self):
@@ -90,9 +90,9 @@ cdef class Operation(Chore):
         global completions
         self.done = True
         completions += 1
-        if self.schedule is not None:
-            defer(self.schedule)
-            self.schedule = None
+        if self.sequel is not None:
+            defer(self.sequel)
+            self.sequel = None
         stir()
 
     cdef void fail(self, int error, str reason) noexcept:

@@ -41,17 +41,25 @@ cdef class Pickle:
     """How objects are turned into bytes and back."""
 
     cdef object custom_dumps, custom_loads, protocol
-    cdef public Py_ssize_t THRESHOLD
+    cdef Py_ssize_t threshold
 
     def __cinit__(self, *args, **kwargs):
         self.protocol = HIGHEST_PROTOCOL
-        self.THRESHOLD = 256 * KiB
+        self.THRESHOLD = None
 
     def __init__(self, dumps=None, loads=None, protocol=None, threshold=None):
         self.custom_dumps = None if dumps is pickle_dumps else dumps
         self.custom_loads = None if loads is pickle_loads else loads
         self.PROTOCOL = protocol
-        self.THRESHOLD = 256 * KiB if threshold is None else threshold
+        self.THRESHOLD = threshold
+
+    @property
+    def THRESHOLD(self):
+        return self.threshold
+
+    @THRESHOLD.setter
+    def THRESHOLD(self, threshold):
+        self.threshold = 256 * KiB if threshold is None else threshold
 
     @property
     def PROTOCOL(self):

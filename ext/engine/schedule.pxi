@@ -111,7 +111,7 @@ cdef class Schedule(Operation):
         """Leave the order of collectives. If this one was cut short, its receives must take nothing later."""
         while self.outstanding is not None:
             self.outstanding.withdraw()
-            self.outstanding.schedule = None
+            self.outstanding.sequel = None
             self.outstanding = self.pop()
         if self.counted:
             self.counted = False
@@ -183,7 +183,7 @@ cdef class Schedule(Operation):
             receive.signature, receive.exact = self.signature, self.exact
             start_receive(receive, channel)
         if self.steps is not None and not operation.done:
-            operation.schedule = self
+            operation.sequel = self
         operation.sibling = self.outstanding
         self.outstanding = operation
         return 0

@@ -75,6 +75,8 @@ cdef inline void set_status(Status status, int source, int tag, size_t size) noe
 cdef inline void report_status(Status status, Operation operation) noexcept:
     if status is None:
         return
+    if operation is not None and type(operation) is Exchange:
+        operation = (<Exchange>operation).receive
     if operation is not None and type(operation) is Receive and not operation.cancelled:
         set_status(status, operation.rank, operation.tag, operation.size)
     else:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     C = TypeVar("C", bound="Comm")
 
 _HARDWARE = (Locality.CU, Locality.SWITCH, *(level for level in Locality if level >= Locality.NODE))
-_made_from_groups: dict[tuple[int, str], int] = {}
+_made_from_groups: dict[tuple[int, ...], int] = {}
 
 
 class Comm(engine.Communicator, Attributed, Guarded):
@@ -39,6 +39,14 @@ class Comm(engine.Communicator, Attributed, Guarded):
 
     def _live(self) -> CommState:
         return state_of(self, error_classes.ERR_COMM)  # type: ignore[no-any-return]
+
+    @classmethod
+    def fromint(cls, arg: int) -> Any:
+        from pyrte.api.topologies import Cartcomm, Distgraphcomm, Graphcomm
+
+        state = super().fromint(arg)._state
+        kinds = (Intercomm, Cartcomm, Graphcomm, Distgraphcomm, Intracomm) if cls is Comm and state else ()
+        return next((comm for comm in (kind._of(state) for kind in kinds) if comm._suits()), cls._of(state))
 
     def Get_group(self) -> Group:
         return Group._of(self._live().local)
@@ -190,6 +198,9 @@ class Comm(engine.Communicator, Attributed, Guarded):
 
 
 class Intracomm(Comm):
+    def _suits(self) -> bool:
+        return not self._live().inter
+
     def Create_group(self, group: Group, tag: int = 0) -> Intracomm:
         state, members = self._live(), group._live()
         if members.rank == UNDEFINED:
@@ -202,17 +213,7 @@ class Intracomm(Comm):
     def Create_from_group(
         cls, group: Group, stringtag: str = "org.mpi4py", info: Info = INFO_NULL, errhandler: Errhandler | None = None
     ) -> Intracomm:
-        members = group._live()
-        if members.rank == UNDEFINED:
-            return cls()
-        key = hash(tuple(members.names)), stringtag
-        _made_from_groups[key] = _made_from_groups.get(key, 0) + 1
-        comm = cls._of(
-            COMM_SELF._live().child(context_id(key[0], _made_from_groups[key], *stringtag.encode()), members)
-        )
-        if errhandler:
-            comm.Set_errhandler(errhandler)
-        return comm
+        return _from_groups(cls, stringtag, errhandler, group._live())
 
     def Create_intercomm(self, local_leader: int, peer_comm: Comm, remote_leader: int, tag: int = 0) -> Intercomm:
         return Intercomm._of(dynamic.bridge_over(self._live(), local_leader, peer_comm, remote_leader, tag))
@@ -282,24 +283,40 @@ class Intracomm(Comm):
 
 
 class Intercomm(Comm):
-    def _remote(self) -> Members:
-        if not self._live().inter:
-            raise self._live().error(error_classes.ERR_COMM, "this is not an intercommunicator")
-        return self._live().remote
+    def _suits(self) -> bool:
+        return self._live().inter
+
+    @classmethod
+    def Create_from_groups(
+        cls, local_group: Group, local_leader: int, remote_group: Group, remote_leader: int,
+        stringtag: str = "org.mpi4py", info: Info = INFO_NULL, errhandler: Errhandler | None = None,
+    ) -> Intercomm:
+        return _from_groups(cls, stringtag, errhandler, local_group._live(), remote_group._live())
 
     def Get_remote_group(self) -> Group:
-        return Group._of(self._remote())
+        return Group._of(self._live().remote)
 
     def Get_remote_size(self) -> int:
-        return self._remote().size
+        return self._live().remote.size
 
     remote_group, remote_size = property(Get_remote_group), property(Get_remote_size)
 
     def Merge(self, high: bool = False) -> Intracomm:
-        state, remote = self._live(), self._remote()
+        state, remote = self._live(), self._live().remote
         theirs = collect_integers(state.bare(), bool(high))[0]
         sides = sorted([(bool(high), tuple(state.local.names)), (bool(theirs), tuple(remote.names))])
         return Intracomm._of(state.child(state.next_id(), Members(sides[0][1] + sides[1][1])))
+
+
+def _from_groups(kind: type[C], tag: str, errhandler: Errhandler | None, *groups: Members) -> C:
+    if groups[0].rank == UNDEFINED or not groups[-1].size:
+        return kind()
+    key = (*sorted(hash(tuple(members.names)) for members in groups), *tag.encode())
+    _made_from_groups[key] = _made_from_groups.get(key, 0) + 1
+    comm = kind._of(COMM_SELF._live().child(context_id(*key, _made_from_groups[key]), *groups))
+    if errhandler:
+        comm.Set_errhandler(errhandler)
+    return comm
 
 
 CommState.handle_class = Comm

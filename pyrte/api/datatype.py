@@ -351,7 +351,7 @@ def _rebuild(base: Datatype, combiner: str, arguments: dict[str, Any], committed
 
 
 def typecode(datatype: Datatype) -> str | None:
-    return datatype._state.code or None if datatype else None
+    return datatype.tocode() if datatype._basic() else None
 
 
 def typealign(datatype: Datatype) -> int | None:

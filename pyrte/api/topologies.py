@@ -73,9 +73,10 @@ class Adjacency:
 class Topocomm(Intracomm):
     _shape: Any = (Grid, Graph, Adjacency)
 
+    def _suits(self) -> bool:
+        return isinstance(self._live().topology, self._shape)
+
     def _topology(self) -> Any:
-        if not isinstance(self._live().topology, self._shape):
-            raise self._live().error(error_classes.ERR_TOPOLOGY, f"this communicator is no {type(self).__name__}")
         return self._live().topology
 
     def _checked(self, rank: int) -> int:

@@ -29,18 +29,17 @@ MISSING: dict[str, dict[str, list[str]]] = {
     "fault tolerance (ULFM)": {"Comm": "Revoke Get_failed Ack_failed Agree Iagree Shrink Ishrink".split()},
     "one-sided communication beyond shared windows": {
         "Win": (
-            "Create Allocate Create_dynamic Attach Detach Put Get Accumulate Get_accumulate Fetch_and_op "
+            "Allocate Create_dynamic Attach Detach Accumulate Get_accumulate Fetch_and_op "
             "Compare_and_swap Rput Rget Raccumulate Rget_accumulate"
         ).split()
     },
     "MPI-IO": {"File": ["Open", "Delete"], "": ["Register_datarep"]},
-    "MPI's sessions": {"Session": ["Init"], "Group": ["Create_from_session_pset"], "Intercomm": ["Create_from_groups"]},
+    "MPI's sessions": {"Session": ["Init"], "Group": ["Create_from_session_pset"]},
     "a generalised request": {"Grequest": ["Start"]},
-    "a call of MPI 4 or later": {
-        "Comm": ["Isendrecv", "Isendrecv_replace"],
+    "part of MPI 5's binary interface": {
         "": ["Get_abi_version", "Get_abi_info", "Get_abi_fortran_info"],
     },
-    C_HANDLES: {"Comm": ["py2f", "f2py", "fromhandle"], "": ["_addressof", "_handleof", "_sizeof"]},
+    C_HANDLES: {"Comm": ["fromhandle"], "": ["_addressof", "_handleof", "_sizeof"]},
 }
 
 
@@ -72,4 +71,5 @@ class Session(Handle):
 
 
 class Grequest(Request):
-    pass
+    def _suits(self) -> bool:
+        return False

@@ -11,6 +11,7 @@ from pyrte.api.context import collect, share
 from pyrte.api.errhandler import ERRORS_RETURN, Guarded
 from pyrte.api.group import Group
 from pyrte.api.info import INFO_NULL, Info
+from pyrte.api.unsupported import refusal
 from pyrte.errors import MPIError
 from pyrte.rank import runtime
 
@@ -24,15 +25,11 @@ _windows: set[WinState] = set()  # the others use rank 0's memory until Free, wh
 
 
 class WinState:
-    def __init__(self, comm: engine.Communicator, memory: engine.buffer, start: int, shapes: list[Any]) -> None:
-        self.comm, self.memory = comm, memory
+    def __init__(self, comm: engine.Communicator, locks: engine.buffer, parts: list[tuple[engine.buffer, int]], flavor: int) -> None:
+        self.comm, self.locks, self.parts, self.flavor = comm, locks, parts, flavor
         self.name, self.reaction = "", ERRORS_RETURN._state
         self.attributes: dict[int, Any] = {}
         self.hints: dict[str, str] = {}
-        self.parts: list[tuple[engine.buffer, int]] = []
-        for size, unit, _ in shapes:
-            self.parts.append((memory[start : start + size], unit))
-            start += size
         self.held: dict[int, int] = {}  # rank -> what this one added to its lock word
         self.targets: list[int] = []
         self.exposures: list[engine.Request] = []
@@ -69,9 +66,36 @@ class Win(engine.Handle, Attributed, Guarded):
         if isinstance(offset, str):
             raise parent.error(error_classes.ERR_NO_MEM, offset)
         memory = memory or engine.map_block(state.local.jobs[state.local.names[0] >> 32], offset, total)
-        window = WinState(state.bare(), memory, locks, shapes)
+        parts, start = [], locks
+        for size, unit, _ in shapes:
+            parts.append((memory[start : start + size], unit))
+            start += size
+        window = WinState(state.bare(), memory[:locks], parts, constants.WIN_FLAVOR_SHARED)
         _windows.add(window)
         return cls._of(window)
+
+    @classmethod
+    def Create(cls, memory: Any, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF) -> Win:
+        """Other ranks cannot map private memory, so this works for a group of one alone."""
+        if comm.size > 1:
+            refusal("Win.Create", "one-sided communication beyond shared windows")()
+        own = engine.buffer() if memory is None else engine.buffer.frombuffer(memory)
+        state = comm._live().child(comm._live().next_id(), comm._live().local)
+        return cls._of(WinState(state.bare(), engine.buffer.allocate(8, True), [(own, disp_unit)], constants.WIN_FLAVOR_CREATE))
+
+    def _access(self, origin: Any, rank: int, target: Any, outward: bool) -> None:
+        if rank == engine.PROC_NULL:
+            return
+        memory, unit = self.Shared_query(rank)
+        start, *shape = target if isinstance(target, (list, tuple)) and target else [target or 0]
+        place = [memory[start * unit :], *(shape or [engine.size_of(origin), "B"])]
+        COMM_SELF._live().private().Sendrecv(origin if outward else place, 0, 0, place if outward else origin, 0, 0)
+
+    def Put(self, origin: Any, target_rank: int, target: Any = None) -> None:
+        self._access(origin, target_rank, target, outward=True)
+
+    def Get(self, origin: Any, target_rank: int, target: Any = None) -> None:
+        self._access(origin, target_rank, target, outward=False)
 
     def Shared_query(self, rank: int) -> tuple[engine.buffer, int]:
         parts = self._live().parts
@@ -97,7 +121,7 @@ class Win(engine.Handle, Attributed, Guarded):
             constants.WIN_BASE: memory.address,
             constants.WIN_SIZE: len(memory),
             constants.WIN_DISP_UNIT: unit,
-            constants.WIN_CREATE_FLAVOR: constants.WIN_FLAVOR_SHARED,
+            constants.WIN_CREATE_FLAVOR: self._live().flavor,
             constants.WIN_MODEL: constants.WIN_UNIFIED,
         }
         return predefined[keyval] if keyval in predefined else super().Get_attr(keyval)
@@ -148,13 +172,13 @@ class Win(engine.Handle, Attributed, Guarded):
         if self._checked(rank) in state.held:
             raise MPIError(error_classes.ERR_RMA_SYNC, f"this rank already holds a lock on rank {rank}")
         amount = 0 if assertion & constants.MODE_NOCHECK else _EXCLUSIVE if lock_type == constants.LOCK_EXCLUSIVE else 1
-        words = state.memory[: 8 * len(state.parts)].cast("Q")
+        words = state.locks.cast("Q")
         taken = not amount
 
         def take() -> bool:
             nonlocal taken
             while not taken and (word := words[rank]) < (1 if amount == _EXCLUSIVE else _EXCLUSIVE):
-                taken = engine.replace_word(state.memory, rank, word, word + amount)
+                taken = engine.replace_word(state.locks, rank, word, word + amount)
             return taken
 
         engine.poll_until(take, f"in Win.Lock, waiting for the lock on rank {rank}")
@@ -166,8 +190,8 @@ class Win(engine.Handle, Attributed, Guarded):
             return
         if rank not in state.held:
             raise MPIError(error_classes.ERR_RMA_SYNC, f"this rank holds no lock on rank {rank}")
-        amount, words = state.held.pop(rank), state.memory[: 8 * len(state.parts)].cast("Q")
-        while not engine.replace_word(state.memory, rank, word := words[rank], word - amount):
+        amount, words = state.held.pop(rank), state.locks.cast("Q")
+        while not engine.replace_word(state.locks, rank, word := words[rank], word - amount):
             pass
 
     def Lock_all(self, assertion: int = 0) -> None:

@@ -1,7 +1,7 @@
 """Making `from mpi4py import MPI` give pyrte.MPI, inside a job that pyrte launched.
 
 An installed mpi4py is used as it is, except for its MPI module. Without one, `standin` takes its place.
-New interpreters learn of this through `site`, which is on their path and holds a package named mpi4py.
+New interpreters learn of this through PYTHONPATH, which leads to site/sitecustomize.py.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ SITE = os.path.join(HERE, "site")
 
 
 def find_installed() -> ModuleSpec | None:
-    spec = PathFinder.find_spec("mpi4py", [path for path in sys.path if path != SITE])
+    spec = PathFinder.find_spec("mpi4py")
     return spec if spec is not None and spec.origin is not None else None
 
 
@@ -45,14 +45,12 @@ class Finder:
 
 def export() -> None:
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != SITE]
-    os.environ["PYTHONPATH"] = os.pathsep.join([*paths, SITE])
+    os.environ["PYTHONPATH"] = os.pathsep.join([SITE, *paths])
 
 
 def install() -> None:
     if not any(isinstance(finder, Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, Finder())
-        if SITE not in sys.path:
-            sys.path.insert(1, SITE)  # multiprocessing hands sys.path to the interpreters that it starts
         export()
         _refuse_c_mpi()
 

@@ -83,7 +83,8 @@ def keep_trying(step: slurm.Step, options: Options, attempt: Callable[[], Any]) 
 
 def take_part_in_pmi(step: slurm.Step, options: Options) -> int | None:
     """Slurm's fence needs every task. Returns PMI's descriptor if it is for the daemon that this task starts."""
-    os.environ.pop("PMI_FD", None)  # an MPI program that the rank starts must not join the step
+    for name in [name for name in os.environ if name.startswith(("PMI_", "PMIX_"))]:
+        del os.environ[name]  # an MPI program that the rank starts must not join the step
     if step.pmi_fd is None or step.node_count == 1:
         return None
     if step.starts_daemon:
