@@ -1,9 +1,12 @@
 """The compiled parts. Everything else about the package is in pyproject.toml."""
 
+import compileall
 from glob import glob
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 # Reductions must wrap on overflow, and round alike on every CPU.
 FLAGS = ["-O3", "-g1", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-plt", "-fvisibility=hidden"]
@@ -21,10 +24,25 @@ def extension(name, depends=()):
     )
 
 
+class BuildWithPlugin(build_py):
+    def run(self):
+        super().run()
+        if not self.editable_mode:
+            self.copy_file("slurm/task_prolog.sh", f"{self.build_lib}/pyrte/task_prolog.sh")
+
+
+class BuildWithBytecode(build_ext):
+    def run(self):
+        super().run()
+        if self.inplace:  # pip does this for a wheel; without it, every start of a job could compile the package
+            compileall.compile_dir("pyrte", quiet=1)
+
+
 setup(
+    cmdclass={"build_py": BuildWithPlugin, "build_ext": BuildWithBytecode},
     ext_modules=cythonize(
         [extension("cpuset"), extension("linux"), extension("engine", glob("ext/*.h") + glob("ext/engine/*.pxi"))],
         build_dir="build",
         compiler_directives={"language_level": 3, "binding": False, "embedsignature": True, "auto_pickle": False},
-    )
+    ),
 )

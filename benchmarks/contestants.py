@@ -23,7 +23,9 @@ class Contestant:
         if self.folder and not (self.folder / "bin" / "mpiexec").exists():
             print(f"installing {self.name} in {self.folder}", file=sys.stderr)
             subprocess.run([sys.executable, "-m", "venv", self.folder], check=True)
-            subprocess.run([self.folder / "bin/pip", "install", "-q", "mpi4py", "numpy", PACKAGES[self.name]], check=True)
+            subprocess.run(
+                [self.folder / "bin/pip", "install", "-q", "mpi4py", "numpy", PACKAGES[self.name]], check=True
+            )
 
     def command(self, ranks, *program):
         if self.folder is None:

@@ -54,7 +54,9 @@ def measure(contestant, setting, rows, between_jobs=False):
         if between_jobs:
             host, guest = (["taskset", "-c", str(cpu)] for cpu in sorted(os.sched_getaffinity(0))[:2])
             with subprocess.Popen([*prefix, *guest, *contestant.command(1, *program, "guest")], **options):
-                job = subprocess.run([*prefix, *host, *contestant.command(1, *program, "host")], capture_output=True, **options)
+                job = subprocess.run(
+                    [*prefix, *host, *contestant.command(1, *program, "host")], capture_output=True, **options
+                )
         else:
             ranks = 2 if setting == "jobs" else RANKS.get(setting, 2)
             job = subprocess.run([*prefix, *contestant.command(ranks, *program)], capture_output=True, **options)
@@ -115,10 +117,14 @@ def report(rows, samples):
         near, far = ratios[row.label].get("near") or ratios[row.label].get(""), ratios[row.label].get("far")
         cells = [f"{ratio:.2f}" if ratio else "" for ratio in (near, far)]
         short = " (short)" * (min(ratios[row.label].values()) < row.goal)
-        print(f"| {row.label} | {duration(own)} | {duration(peer)}, {name} | {' | '.join(cells)} | {row.goal:g}{short} |")
+        print(
+            f"| {row.label} | {duration(own)} | {duration(peer)}, {name} | {' | '.join(cells)} | {row.goal:g}{short} |"
+        )
     if probes:
         share = sum(probe > threshold for probe in probes) / len(probes)
-        print(f"\nProbe: {duration(probes[len(probes) // 50])} to {duration(probes[-len(probes) // 50])}; {share:.0%} far.")
+        print(
+            f"\nProbe: {duration(probes[len(probes) // 50])} to {duration(probes[-len(probes) // 50])}; {share:.0%} far."
+        )
     return ratios
 
 

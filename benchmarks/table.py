@@ -31,11 +31,15 @@ MEDIUM = (10_000, 30_000, 100_000, 300_000, 1_000_000)
 ROWS = [
     *sized("Send/Recv", "ping_pong", {8: 2, 64: 2, 256: 2, 1000: 1.5, 4000: 1.1}, per=2),
     *sized("Send/Recv", "ping_pong", dict.fromkeys(MEDIUM, 1.1) | {4_000_000: 1.1, 32_000_000: 1.3}, per=2),
-    *sized("Send/Recv, Alloc_mem", "allocated_ping_pong", dict.fromkeys((10_000, 100_000, 1_000_000, 32_000_000), 2), per=2),
+    *sized(
+        "Send/Recv, Alloc_mem", "allocated_ping_pong", dict.fromkeys((10_000, 100_000, 1_000_000, 32_000_000), 2), per=2
+    ),
     *sized("Isend/Irecv rate", "message_rate", {8: 2, 256: 2}, per=64),
     *objects("send/recv", "object_ping_pong", SMALL | {"instance": 1, "long list": 1} | ARRAYS, per=2),
     Row("Barrier", "barrier", None, 2),
-    *sized("Allreduce", "allreduce", {8: 2, 256: 2, 8000: 1.3, 40_000: 1.3, 400_000: 1.3, 4_000_000: 1.5, 32_000_000: 1.5}),
+    *sized(
+        "Allreduce", "allreduce", {8: 2, 256: 2, 8000: 1.3, 40_000: 1.3, 400_000: 1.3, 4_000_000: 1.5, 32_000_000: 1.5}
+    ),
     *objects("allreduce", "object_allreduce", {"float": 4, "int": 4}),
     *objects("allgather", "object_allgather", {"int": 2, "dict": 2}),
     *sized("Bcast", "bcast", {1_000_000: 1.3, 32_000_000: 1.3}),
@@ -58,7 +62,9 @@ ROWS = [
     *sized("TCP: Send/Recv", "ping_pong", dict.fromkeys((8, 10_000, 100_000, 1_000_000, 32_000_000), 1), "tcp", 2),
     *sized("TCP: Isend/Irecv rate", "message_rate", {8: 2}, "tcp", 64),
     *objects("TCP: send/recv", "object_ping_pong", {"array 800 B": 2, "array 24 MB": 2}, "tcp", 2),
-    *sized("no process_vm_readv: Send/Recv", "ping_pong", dict.fromkeys((300_000, 4_000_000, 32_000_000), 1), "refused", 2),
+    *sized(
+        "no process_vm_readv: Send/Recv", "ping_pong", dict.fromkeys((300_000, 4_000_000, 32_000_000), 1), "refused", 2
+    ),
     Row("Spawn 4 ranks", "spawning", 4, 3, "spawn"),
     Row("start to exit, 2 ranks", "start", 2, 2, "start"),
     Row("start to exit, 32 ranks", "start", 32, 5, "start"),

@@ -3,8 +3,22 @@
 # ruff: noqa: F401, F403
 from pyrte import _engine
 from pyrte._engine import (
-    ANY_SOURCE, ANY_TAG, BOTTOM, BUFFER_AUTOMATIC, IN_PLACE, PROC_NULL, ROOT, UNDEFINED, Message, Pickle, Prequest,
-    Request, Status, Wtime, buffer, pickle,
+    ANY_SOURCE,
+    ANY_TAG,
+    BOTTOM,
+    BUFFER_AUTOMATIC,
+    IN_PLACE,
+    PROC_NULL,
+    ROOT,
+    UNDEFINED,
+    Message,
+    Pickle,
+    Prequest,
+    Request,
+    Status,
+    Wtime,
+    buffer,
+    pickle,
 )  # fmt: skip
 from pyrte.api import datatype as _datatype
 from pyrte.api import environment as _environment
@@ -14,20 +28,70 @@ from pyrte.api.comm import COMM_NULL, COMM_SELF, COMM_WORLD, Comm, Intercomm, In
 from pyrte.api.constants import *
 from pyrte.api.datatype import Datatype
 from pyrte.api.environment import (
-    Aint_add, Aint_diff, Alloc_mem, Attach_buffer, Close_port, Detach_buffer, Finalize, Flush_buffer, Free_mem,
-    Get_address, Get_hw_resource_info, Get_library_version, Get_processor_name, Get_version, Iflush_buffer, Init,
-    Init_thread, Is_finalized, Is_initialized, Is_thread_main, Lookup_name, Open_port, Pcontrol, Publish_name,
-    Query_thread, Unpublish_name, Wtick, get_vendor,
+    Aint_add,
+    Aint_diff,
+    Alloc_mem,
+    Attach_buffer,
+    Close_port,
+    Detach_buffer,
+    Finalize,
+    Flush_buffer,
+    Free_mem,
+    Get_address,
+    Get_hw_resource_info,
+    Get_library_version,
+    Get_processor_name,
+    Get_version,
+    Iflush_buffer,
+    Init,
+    Init_thread,
+    Is_finalized,
+    Is_initialized,
+    Is_thread_main,
+    Lookup_name,
+    Open_port,
+    Pcontrol,
+    Publish_name,
+    Query_thread,
+    Unpublish_name,
+    Wtick,
+    get_vendor,
 )  # fmt: skip
 from pyrte.api.errhandler import (
-    ERRHANDLER_NULL, ERRORS_ABORT, ERRORS_ARE_FATAL, ERRORS_RETURN, Add_error_class, Add_error_code, Add_error_string,
-    Errhandler, Get_error_class, Get_error_string, Remove_error_class, Remove_error_code, Remove_error_string,
+    ERRHANDLER_NULL,
+    ERRORS_ABORT,
+    ERRORS_ARE_FATAL,
+    ERRORS_RETURN,
+    Add_error_class,
+    Add_error_code,
+    Add_error_string,
+    Errhandler,
+    Get_error_class,
+    Get_error_string,
+    Remove_error_class,
+    Remove_error_code,
+    Remove_error_string,
 )  # fmt: skip
 from pyrte.api.group import GROUP_EMPTY, GROUP_NULL, Group
 from pyrte.api.info import INFO_ENV, INFO_NULL, Info
 from pyrte.api.named_types import *
 from pyrte.api.op import (
-    BAND, BOR, BXOR, LAND, LOR, LXOR, MAX, MAXLOC, MIN, MINLOC, NO_OP, OP_NULL, PROD, REPLACE, SUM, Op,
+    BAND,
+    BOR,
+    BXOR,
+    LAND,
+    LOR,
+    LXOR,
+    MAX,
+    MAXLOC,
+    MIN,
+    MINLOC,
+    NO_OP,
+    OP_NULL,
+    PROD,
+    REPLACE,
+    SUM,
+    Op,
 )  # fmt: skip
 from pyrte.api.topologies import Cartcomm, Compute_dims, Distgraphcomm, Graphcomm, Topocomm
 from pyrte.api.unsupported import File, Grequest, Session

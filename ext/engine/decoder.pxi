@@ -227,3 +227,9 @@ cdef object decode_simple(const char* data, size_t size, list buffers):
         pop_to(&source, 0)
         for i in range(source.memos):
             Py_XDECREF(source.memo[i])
+
+
+def decode_without_pickle(bytes data not None):
+    """For the fuzzer."""
+    cdef Data exact = copy_of(data, len(data))  # in a block of its own, whose end a sanitizer knows
+    return decode_simple(exact.address, exact.size, None)

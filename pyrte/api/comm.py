@@ -288,8 +288,14 @@ class Intercomm(Comm):
 
     @classmethod
     def Create_from_groups(
-        cls, local_group: Group, local_leader: int, remote_group: Group, remote_leader: int,
-        stringtag: str = "org.mpi4py", info: Info = INFO_NULL, errhandler: Errhandler | None = None,
+        cls,
+        local_group: Group,
+        local_leader: int,
+        remote_group: Group,
+        remote_leader: int,
+        stringtag: str = "org.mpi4py",
+        info: Info = INFO_NULL,
+        errhandler: Errhandler | None = None,
     ) -> Intercomm:
         return _from_groups(cls, stringtag, errhandler, local_group._live(), remote_group._live())
 

@@ -44,7 +44,9 @@ def _paths_to(number: int, job: engine.Job, vpid: int) -> list[Connection]:
     why = None
     if nearby and name != rank.name:
         why = "sm is left out by --transports" if "sm" not in rank.options.transports else None
-        why = why or (None if job.shares_memory_with(vpid) else "sm does not reach the ranks of another daemon")
+        why = why or (
+            None if job.shares_memory_with(vpid) else f"sm failed: {rank.no_shared_memory or 'the peer has none'}"
+        )
 
     def entry(
         transport: str, interface: str, state: str, messages: int = 0, size: int = 0, reason: str | None = why

@@ -25,7 +25,9 @@ _windows: set[WinState] = set()  # the others use rank 0's memory until Free, wh
 
 
 class WinState:
-    def __init__(self, comm: engine.Communicator, locks: engine.buffer, parts: list[tuple[engine.buffer, int]], flavor: int) -> None:
+    def __init__(
+        self, comm: engine.Communicator, locks: engine.buffer, parts: list[tuple[engine.buffer, int]], flavor: int
+    ) -> None:
         self.comm, self.locks, self.parts, self.flavor = comm, locks, parts, flavor
         self.name, self.reaction = "", ERRORS_RETURN._state
         self.attributes: dict[int, Any] = {}
@@ -59,6 +61,8 @@ class Win(engine.Handle, Attributed, Guarded):
         memory, offset = None, None
         if state.rank == 0:
             try:
+                if rank.no_shared_memory and len(shapes) > 1:
+                    raise OSError(rank.no_shared_memory)
                 memory, offset = engine.allocate_shared(total) or (engine.buffer.allocate(total, True), 0)
             except (OSError, MemoryError) as error:
                 offset = f"cannot allocate {total} bytes: {error}"
@@ -81,7 +85,9 @@ class Win(engine.Handle, Attributed, Guarded):
             refusal("Win.Create", "one-sided communication beyond shared windows")()
         own = engine.buffer() if memory is None else engine.buffer.frombuffer(memory)
         state = comm._live().child(comm._live().next_id(), comm._live().local)
-        return cls._of(WinState(state.bare(), engine.buffer.allocate(8, True), [(own, disp_unit)], constants.WIN_FLAVOR_CREATE))
+        return cls._of(
+            WinState(state.bare(), engine.buffer.allocate(8, True), [(own, disp_unit)], constants.WIN_FLAVOR_CREATE)
+        )
 
     def _access(self, origin: Any, rank: int, target: Any, outward: bool) -> None:
         if rank == engine.PROC_NULL:

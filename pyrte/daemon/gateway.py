@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from pyrte.daemon.node import Daemon
+    from pyrte.wire.loop import Timer
 
 MOST_STRANGERS = 128  # connections that have proved nothing yet; the oldest makes room
 STRANGER_TIMEOUT = 20.0
@@ -30,7 +31,7 @@ class Gateway:
         self.dialer = Dialer(daemon.loop, daemon.options.interfaces, daemon.options.node_timeout)
         self.family_key: bytes | None = None
         self._listeners = [listen(gateway_name(daemon.record["id"]), socket.SOCK_STREAM)]
-        self._strangers: dict[Stream, None] = {}
+        self._strangers: dict[Stream, Timer] = {}
         daemon.offer(contact=self._contact)
 
     def expose(self) -> None:
@@ -77,9 +78,8 @@ class Gateway:
         if local and peer_process(sock) is None:
             sock.close()
             return
-        stream: Stream = Stream(loop, sock, lambda _: self._strangers.pop(stream, None))
-        self._strangers[stream] = None
-        loop.after(STRANGER_TIMEOUT, lambda: self._turn_away(stream))
+        stream: Stream = Stream(loop, sock, lambda _: self._turn_away(stream))
+        self._strangers[stream] = loop.after(STRANGER_TIMEOUT, lambda: self._turn_away(stream))
         script = handshake.answer(self._daemon.record["id"], lambda kind: self._key(kind, local))
         stream.run(script, lambda proved: self._serve(stream, decode(proved[1])))
 
@@ -92,7 +92,7 @@ class Gateway:
 
     def _turn_away(self, stream: Stream) -> None:
         if stream in self._strangers:
-            del self._strangers[stream]
+            self._strangers.pop(stream).cancel()
             stream.close()
 
     def _key(self, kind: int, local: bool) -> bytes | None:
@@ -106,7 +106,7 @@ class Gateway:
         )
 
     def _serve(self, stream: Stream, request: tuple[Any, ...]) -> None:
-        del self._strangers[stream]
+        self._strangers.pop(stream).cancel()
         if request[0] == "data":
             self._daemon.meetings.accept_data(stream, *request[1:])
             return

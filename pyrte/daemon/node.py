@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
     Message = tuple[Any, ...]
 
+EARLY_FAILURE = 3.0  # how long a job that fails before it is wired up waits for the nodes that should hear of it
+
 
 class Daemon:
     """Its parts register what they handle: messages of the tree, and services that answer a Reply."""
@@ -58,7 +60,6 @@ class Daemon:
         self._questions = 0
         self._mesh: Mesh | None = None
         self._topology: Topology | None = None
-        self._first_failure: tuple[int, str] | None = None
         self._quitting = False
         self.handle(
             ask=self._asked_by, answer=self._answered, abort=self._abort, quit=self.quit, signal=self._signalled
@@ -86,6 +87,8 @@ class Daemon:
             self._handlers[message[0]](*message[1:])
         except PyrteError as error:
             self.fail(1, str(error))
+        except OSError as error:
+            self.fail(1, f"the daemon on {self.host} cannot go on: {error}")
 
     def serve(self, reply: Reply, request: Message) -> None:
         try:
@@ -164,7 +167,7 @@ class Daemon:
             advice = "The nodes must be able to open TCP connections to each other."
         if self.index != ROOT and parent_of(self.index) not in joined:
             parent = self.setup.hosts[parent_of(self.index)]
-            self._end_here(*self._first_failure or (1, f"{self.host} got no answer from {parent} {within}. {advice}"))
+            self._end_here(1, f"{self.host} got no answer from {parent} {within}. {advice}")
         elif missing := [self.setup.hosts[child] for child in self.tree.children if child not in joined]:
             self.fail(1, f"{compress(missing)} did not join the job {within}. {advice}")
         elif absent := self.jobs.absent_tasks():
@@ -197,11 +200,12 @@ class Daemon:
         """End the job everywhere. The first failure to reach the root is the one that is reported."""
         if self.aborting:
             return
-        self._first_failure = self._first_failure or (status, text)
         if self.root is None and self._mesh is None:
             self._end_here(status, text)
-        else:
-            self.tree.route(ROOT, ("failure", status, text))
+            return
+        if self.root is None and not self.wired:
+            self.loop.after(EARLY_FAILURE, lambda: self._quitting or self._end_here(status, text))
+        self.tree.route(ROOT, ("failure", status, text))
 
     def _abort(self) -> None:
         if not self.aborting:
@@ -228,11 +232,15 @@ class Daemon:
 
     def quit(self, status: int) -> None:
         self.status, self.aborting, self._quitting = status, True, True
+        self.deadline = min(self.deadline, time.monotonic() + EARLY_FAILURE * (self.setup.mode == STEP))
         self.jobs.dismiss(status)
         self._leave_when_written()
 
     def _leave_when_written(self) -> None:
-        if self.streams.console.idle or (self.root is not None and self.root.killed):
+        told = (
+            self._mesh is None or self._mesh.joined.issuperset(self.tree.children) or time.monotonic() > self.deadline
+        )
+        if (told and self.streams.console.idle) or (self.root is not None and self.root.killed):
             self.loop.running = False
         else:
             self.loop.after(0.005, self._leave_when_written)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import resource
 import signal
 
+from pyrte._engine import Segment
 from pyrte.daemon.reply import Reply
 from pyrte.daemon.setup import ALONE, LAUNCHED
+from pyrte.errors import PyrteError
 from pyrte.wire.channel import STACK_SIGNAL, peer_process
 from pyrte.wire.tree import ROOT
 
@@ -42,6 +45,7 @@ class LocalJob:
         self.spawned = spawned
         self.ranks: dict[int, Rank] = {}
         self.segment = -1
+        self._no_segment: str | None = None
         self.crowded = self.ended = self.cancelled = False
         self.departures: dict[int, bool] = {}  # vpid -> whether its process is gone
         self._member = any(node["daemon"] == daemon.index for node in job_map.nodes)
@@ -49,6 +53,17 @@ class LocalJob:
         self._errors: list[str] = []
 
     def populate(self, placed: list[Placed]) -> None:
+        # A socket and two pipes each, and a few for the daemon itself.
+        needed, limit = (
+            3 * (len(placed) + len(self.daemon.jobs.ranks())) + 40,
+            resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        )
+        if needed > limit:
+            text = f"{len(placed)} ranks on {self.daemon.host} need {needed} open files, but `ulimit -n` allows {limit}"
+            if not self.spawned:
+                raise PyrteError(text)
+            self.spawn_failed(text)
+            return
         self.ranks = {vpid: Rank(self, vpid, program, cpus) for vpid, program, cpus in placed}
         sharing: dict[int, int] = {}
         for rank in self.daemon.jobs.ranks():
@@ -56,21 +71,26 @@ class LocalJob:
         self.crowded = sum(sharing.values()) > self.daemon.jobs.cpus.bit_count() or any(
             count > cpus.bit_count() for cpus, count in sharing.items()
         )
-        self.segment = os.memfd_create(f"pyrte-{self.map.jobid:08x}")
-        os.fchmod(self.segment, 0o600)
+        segment = os.memfd_create(f"pyrte-{self.map.jobid:08x}")
+        os.fchmod(segment, 0o600)
+        try:
+            Segment(os.dup(segment), len(placed))  # the ranks have the same limits, and must all decide alike
+            self.segment = segment
+        except OSError as error:
+            os.close(segment)
+            self._no_segment = f"cannot map shared memory: {error.strerror} (see `ulimit -v` and `ulimit -f`)"
 
     def shared_memory(self) -> tuple[dict[str, Any], list[int]]:
         """What a rank needs to reach this job's ranks here: a description, and the segment."""
-        if self.segment < 0:
-            return {"vpids": [], "crowded": False}, []
-        return {"vpids": list(self.ranks), "crowded": self.crowded}, [os.dup(self.segment)]
+        description = {"vpids": list(self.ranks), "crowded": self.crowded, "failure": self._no_segment}
+        return description, [] if self.segment < 0 else [os.dup(self.segment)]
 
     def review(self) -> None:
         """Tell the root of each stage that all ranks here have reached."""
         ranks = self.ranks.values()
         stages = {
             "ready": lambda: bool(self._errors) or all(rank.ready for rank in ranks),
-            "finished": lambda: all(rank.finished for rank in ranks) and not self.daemon.aborting,
+            "finished": lambda: all(rank.finished for rank in ranks) and not (self.daemon.aborting or self._errors),
             "exited": lambda: all(rank.exited and not rank.pipes for rank in ranks),
         }
         for stage, reached in stages.items():

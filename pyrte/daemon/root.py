@@ -90,11 +90,7 @@ class Root:
 
         places = sitefile.read(path)
         for (record, more), name in zip(reports, self._daemon.setup.hosts, strict=True):
-            source = sitefile.apply(places, record, name)
-            if source and "masks" in more and len(more["masks"][0]) % record["boards"]:
-                raise PyrteError(
-                    f"{source}: boards={record['boards']} does not divide the {len(more['masks'][0])} packages of {name}"
-                )
+            sitefile.apply(places, record, name, packages=len(more["masks"][0]) if "masks" in more else 0)
 
     def _start(
         self, jobid: int, placed: dict[int, list[Placed]], programs: list[dict[str, Any]], parent: Any = None
@@ -133,9 +129,7 @@ class Root:
             if not usable:
                 reply.fail(error_classes.ERR_SPAWN, f'the job has no daemon on "{program["host"]}"')
                 return
-            counts = distribute(
-                program["count"], [max(free[index], 0) for index in usable], False, [MOST_RANKS] * len(usable)
-            )
+            counts = distribute(program["count"], [max(free[index], 0) for index in usable], [MOST_RANKS] * len(usable))
             for index, count in zip(usable, counts, strict=True):
                 placed[index] += [(vpid + offset, number, 0) for offset in range(count)]
                 free[index] -= count
@@ -220,7 +214,7 @@ class Root:
             from pyrte.daemon import connection_map
 
             try:
-                console.say(connection_map.report(self._first, self._connections, options))
+                console.say(connection_map.report(self._first, self._connections, options, self._daemon.setup.command))
             except PyrteError as error:
                 console.say(f"pyrte: {error}\n")
                 self._status = self._status or 1

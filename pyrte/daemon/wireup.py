@@ -85,7 +85,10 @@ def _by_pmi(daemon: Daemon, fd: int) -> Mesh:
     try:
         port = mesh.listen([0]) if daemon.tree.children else 0
         client = pmi2.Client(
-            fd, daemon.setup.tasks[0], max(daemon.deadline - time.monotonic(), 0.1) * pmi2.SHARE_OF_JOIN_TIMEOUT
+            fd,
+            daemon.setup.salt,
+            daemon.setup.tasks[0],
+            max(daemon.deadline - time.monotonic(), 0.1) * pmi2.SHARE_OF_JOIN_TIMEOUT,
         )
         client.put(f"pyrte-{daemon.index}", ",".join([keys[0].hex(), str(port), *own_addresses()]))
         client.fence()

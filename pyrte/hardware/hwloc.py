@@ -37,8 +37,8 @@ class Query:
         self._files = [os.memfd_create("hwloc") for _ in range(3)]
         os.pwrite(self._files[0], questions.encode(), 0)
         source = [] if self._source is None else ["--input", self._source]
-        # Plugins find devices, which takes long and says nothing about CPUs.
-        environment = {"HWLOC_PLUGINS_PATH": "", **os.environ}
+        # Looking for devices, and running CPUID on every CPU, take long and add nothing to what Linux tells.
+        environment = {"HWLOC_PLUGINS_PATH": "", "HWLOC_COMPONENTS": "-x86,-linux:io,-linux:pci", **os.environ}
         for name in ("HWLOC_XMLFILE", "HWLOC_SYNTHETIC"):
             environment.pop(name, None)
         self._pid = os.posix_spawn(

@@ -117,7 +117,7 @@ def _start_with_srun(daemon: Daemon, port: int) -> None:
     nodes = hostlist.compress(daemon.setup.hosts[1:])
     count = len(daemon.setup.hosts) - 1
     command = ["srun", f"--nodelist={nodes}", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
-    command += ["--whole", "--overlap", "--cpu-bind=none", "--mpi=none", "--input=all", "--export=ALL", "--wait=0"]
+    command += ["--whole", "--overlap", "--mpi=none", "--input=all", "--export=ALL", "--wait=0"]
     # These describe the user's tasks, and srun would apply them to the daemons.
     inherited = ("SLURM_CPU_BIND", "SLURM_DISTRIBUTION", "SLURM_HOSTFILE", "SLURM_NTASKS_PER", "SRUN_CPUS_PER_TASK")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def setup_for(step: slurm.Step, options: Options, pmi_fd: int | None) -> Setup:
     setup = Setup(STEP, options, step.socket_name, *step.nodes())
     setup.tasks, setup.size, setup.pmi_fd = step.local_ranks, step.size, pmi_fd
-    setup.salt = f"{os.environ.get('SLURM_CLUSTER_NAME')} {step.id}"
+    setup.salt = step.id
     return setup
 
 

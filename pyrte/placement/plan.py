@@ -64,9 +64,14 @@ class Request:
         if self.pins is not None:
             return self._pinned(self.pins, machines)
         free = self.slots(machines)
-        shares = []
+        turns = [int(self.policy.by_node)] * len(free)
+        if self.policy.span:
+            turns = [len(machine.objects(self.policy.level)) for machine in machines]
+        shares: list[list[int]] = []
         for count, subset in zip(self.counts, self.subsets, strict=True):
-            shares.append(self._share(count, subset, free, [sum(column) for column in zip(*shares, strict=True)]))
+            shares.append(
+                self._share(count, subset, free, turns, [sum(column) for column in zip(*shares, strict=True)])
+            )
             free = [max(slots - taken, 0) for slots, taken in zip(free, shares[-1], strict=True)]
         seats = [
             iter(machine.seats(sum(column), self.policy, host.name))
@@ -82,12 +87,18 @@ class Request:
         return placed
 
     def _share(
-        self, count: int | None, subset: dict[int, int | None] | None, free: list[int], used: list[int]
+        self,
+        count: int | None,
+        subset: dict[int, int | None] | None,
+        free: list[int],
+        turns: list[int],
+        used: list[int],
     ) -> list[int]:
         policy = self.policy
         limits = [(host.limit or MOST_RANKS) - (used[index] if used else 0) for index, host in enumerate(self.hosts)]
         if subset is not None:
-            free = [(subset[index] or slots) if index in subset else 0 for index, slots in enumerate(free)]
+            own = {} if policy.per_object or policy.width else subset
+            free = [(own.get(index) or slots) if index in subset else 0 for index, slots in enumerate(free)]
             limits = [limit if index in subset else 0 for index, limit in enumerate(limits)]
         free = [min(pair) for pair in zip(free, limits, strict=True)]
         count = sum(free) if count is None else count
@@ -98,7 +109,7 @@ class Request:
         if count > sum(limits):
             source = next(host.source for host in self.hosts if host.limit)
             raise PyrteError(f"{source}: max_slots allows {sum(limits)} ranks on all hosts, not {count}")
-        return distribute(count, free, policy.by_node or policy.span, limits)
+        return distribute(count, free, limits, turns)
 
     def _pinned(self, pins: list[Pin], machines: list[Machine]) -> list[list[Placed]]:
         asked = sum(count or 0 for count in self.counts)
@@ -116,16 +127,16 @@ class Request:
         return placed
 
 
-def distribute(count: int, free: list[int], round_robin: bool, limits: list[int]) -> list[int]:
-    """Ranks per host: free slots first, and the rest evenly."""
-    within = min(count, sum(free))
-    if round_robin:
-        shares = _evenly(within, free)
-    else:
-        shares, left = [], within
-        for slots in free:
-            shares.append(min(slots, left))
-            left -= shares[-1]
+def distribute(count: int, free: list[int], limits: list[int], turns: Sequence[int] = ()) -> list[int]:
+    """Ranks per host: free slots first, and the rest evenly. A host takes `turns` ranks at a time, or all it can."""
+    shares, open_hosts = [0] * len(free), [index for index, slots in enumerate(free) if slots]
+    left = within = min(count, sum(free))
+    while left:
+        for index in open_hosts:
+            given = min(left, free[index] - shares[index], (turns and turns[index]) or left)
+            shares[index] += given
+            left -= given
+        open_hosts = [index for index in open_hosts if shares[index] < free[index]]
     extra = _evenly(count - within, [limit - share for limit, share in zip(limits, shares, strict=True)])
     return [share + more for share, more in zip(shares, extra, strict=True)]
 

@@ -39,14 +39,17 @@ def read(path: str) -> Places:
     return parse(read_lines(path))
 
 
-def apply(places: Places, record: NodeRecord, *aliases: str) -> str | None:
-    """Set what is known of a node. Returns the line that gave its boards, if one did."""
+def apply(places: Places, record: NodeRecord, *aliases: str, packages: int = 0) -> None:
+    """Set what is known of a node, which has that many packages if they are known."""
     names = [name.lower() for name in (*aliases, record["hostname"])]
     place = next((places[name] for name in names + [name.partition(".")[0] for name in names] if name in places), {})
     record["switch"] = place.get("switch", record["switch"])
     record["cu"] = place.get("cu", record["cu"])
     record["boards"] = int(place.get("boards", record["boards"]))
-    return place.get("boards_source")
+    if "boards" in place and packages % record["boards"]:
+        raise PyrteError(
+            f"{place['boards_source']}: boards={place['boards']} does not divide the {packages} packages of {names[0]}"
+        )
 
 
 def format_places(places: Places) -> str:

@@ -43,9 +43,9 @@ def become_rank(order: dict[str, Any], program: Program, options: Options) -> No
         sys.modules["numpy.random"].seed()
     try:
         if options.preconnect:
-            import pyrte
+            from pyrte import preconnect
 
-            pyrte.preconnect()
+            preconnect()
         _run(program)
     except SystemExit as end:
         rank.exit_status = end.code & 255 if isinstance(end.code, int) else int(end.code is not None)

@@ -92,7 +92,7 @@ def take_part_in_pmi(step: slurm.Step, options: Options) -> int | None:
     from pyrte.wire import pmi2
 
     try:
-        client = pmi2.Client(step.pmi_fd, step.rank, options.join_timeout * pmi2.SHARE_OF_JOIN_TIMEOUT)
+        client = pmi2.Client(step.pmi_fd, step.id, step.rank, options.join_timeout * pmi2.SHARE_OF_JOIN_TIMEOUT)
         client.fence()
         client.close()
     except TimeoutError:  # the daemons find out who is missing

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import os
 from functools import cache, cached_property
 
 from pyrte import _engine as engine
@@ -40,8 +41,8 @@ def meet(wire: tuple[Any, ...]) -> None:
             (memory, departures), fds = rank.request("meet", rank.map.jobid, rank.vpid, wire)
             job.crowded = memory["crowded"]
             job.finished.update(vpid for vpid, _ in departures)
-            if fds:
-                engine.share_memory(job, fds[0], memory["vpids"])
+            for fd in fds:
+                os.close(fd) if rank.no_shared_memory else engine.share_memory(job, fd, memory["vpids"])
         except BaseException:
             engine.end_job(job, "could not be reached", True)
             raise

@@ -87,10 +87,7 @@ def announce_parallel_run(vpid: int, size: int, local: list[int]) -> None:
     """Libraries look at these variables to decide whether to use MPI at all. Also have each line leave at once."""
     values = {"SIZE": size, "RANK": vpid, "LOCAL_SIZE": len(local), "LOCAL_RANK": local.index(vpid)}
     os.environ.update({f"OMPI_COMM_WORLD_{name}": str(value) for name, value in values.items()})
-    # Only in os.environ: an MPI program that the rank starts would take these for its own.
-    os.environ.update(PMI_SIZE=str(size), PMI_RANK=str(vpid))
-    for name in ("PMI_SIZE", "PMI_RANK"):
-        os.unsetenv(name)
+    os.environ.update(PMI_SIZE=str(size), PMI_RANK=str(vpid))  # without PMI_FD, no MPI library acts on these
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(line_buffering=True)
 

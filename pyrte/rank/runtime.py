@@ -68,6 +68,7 @@ class Runtime:
         self.ended_jobs: list[engine.Job] = []  # kept only for the connection map
         self.before_finishing: list[Callable[[], object]] = []
         self.list_connections: Callable[[], list[Any]] = list
+        self.no_shared_memory: str | None = None  # why
         self.exit_status = 0
         self.finished = self.failed = self.forked = self.ended = False
         self._replies: dict[int, tuple[int, Any, list[int]] | None] = {}
@@ -98,12 +99,14 @@ class Runtime:
         if self.cpus.mask != welcome["cpus"] and not admission.nursed and self.map.size > 1:
             os.sched_setaffinity(0, CpuSet.from_mask(welcome["cpus"]))
         self.cpus = CpuSet.from_mask(welcome["cpus"])
+        self.no_shared_memory = welcome["memory"]["failure"]
         try:
-            engine.share_memory(self.job, admission.fds[0], welcome["memory"]["vpids"])
+            for fd in admission.fds:
+                engine.share_memory(self.job, fd, welcome["memory"]["vpids"])
         except OSError as error:
             self.fail(1, f"cannot map the node's shared memory: {error.strerror} (see `ulimit -v` and `ulimit -f`)")
         allow_memory_access(os.getppid() if admission.nursed else peer_process(admission.channel.socket) or 0)
-        if len(self.map.nodes) > 1:
+        if len(self.map.nodes) > 1 or not admission.fds:
             engine.expect_sockets()
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, soft // 2 + 4 * self.map.size)), hard))
@@ -224,8 +227,7 @@ class Runtime:
         if "tcp" not in self.options.transports:
             allowed = ",".join(self.options.transports)
             where = peer.job.record.node_of(peer.name & 0xFFFFFFFF)["hostname"]
-            engine.lose_peer(peer, f"it is on {where}, and none of --transports {allowed} reaches there")
-            return
+            self.fail(1, f"has no path to {peer} on {where}: none of --transports {allowed} reaches there")
         self.dialling.add(peer.name)
         engine.expect_sockets()
         self.send("dial", peer.name)

@@ -19,14 +19,14 @@ def parse_reply(text: str) -> dict[str, str]:
 class Client:
     """Raises TimeoutError when Slurm is silent for `timeout`, as it is while a task is missing."""
 
-    def __init__(self, fd: int, rank: int, timeout: float) -> None:
+    def __init__(self, fd: int, step: str, rank: int, timeout: float) -> None:
         self._socket = socket.socket(fileno=fd)
         self._socket.settimeout(timeout)
         self._file = self._socket.makefile("rb")
         self._socket.sendall(b"cmd=init pmi_version=2 pmi_subversion=0\n")
         if b"rc=0" not in (greeting := self._file.readline(LARGEST_REPLY)):
             raise PyrteError(f"Slurm refused PMI-2: {greeting.decode(errors='replace').strip() or 'it hung up'}")
-        self._command("fullinit", pmirank=str(rank), threaded="FALSE")
+        self._command("fullinit", pmijobid=step, pmirank=str(rank), threaded="FALSE")
 
     def _command(self, name: str, **fields: str) -> dict[str, str]:
         body = "".join(f"{key}={value};" for key, value in {"cmd": name, **fields}.items())

@@ -37,7 +37,9 @@ def fetch_suite(folder):
 def outcomes_in(log):
     """case -> "ok", "skipped", "FAIL" or "ERROR", from unittest's verbose output."""
     outcomes = {}
-    for name, owner, rest in re.findall(r"^(test\w*) \((\w+\.\w+)[\w.]*\)(.*?)(?=^test\w* \(|^={70}|^-{70}|\Z)", log, re.M | re.S):
+    for name, owner, rest in re.findall(
+        r"^(test\w*) \((\w+\.\w+)[\w.]*\)(.*?)(?=^test\w* \(|^={70}|^-{70}|\Z)", log, re.M | re.S
+    ):
         words = re.findall(r"(?:\.\.\. |^)(ok|skipped|FAIL|ERROR)\b", rest, re.M)
         outcomes[f"{owner}.{name}"] = next((word for word in words if word != "ok"), "ok") if words else "ERROR"
     return outcomes
@@ -88,7 +90,12 @@ def main():
             ours |= outcomes
             failed += len(surprises)
             if surprises:
-                print(*(f"{ranks}: {outcome} {case}" for case, outcome in surprises.items()), details, sep="\n", flush=True)
+                print(
+                    *(f"{ranks}: {outcome} {case}" for case, outcome in surprises.items()),
+                    details,
+                    sep="\n",
+                    flush=True,
+                )
             if arguments.peer:
                 theirs |= run_file([arguments.peer, *size], arguments.peer.with_name("python"), tests, name, 600)[0]
         count = list(ours.values()).count("ok")
@@ -96,7 +103,11 @@ def main():
         print(f"{ranks}: {count} of {len(ours)} cases pass", flush=True)
         if wanted := [case for case, outcome in theirs.items() if outcome == "ok"]:
             short = [case for case in wanted if ours.get(case) != "ok"]
-            print(f"{ranks}: {len(wanted) - len(short)} of the {len(wanted)} that pass on the peer; not", *short, flush=True)
+            print(
+                f"{ranks}: {len(wanted) - len(short)} of the {len(wanted)} that pass on the peer; not",
+                *short,
+                flush=True,
+            )
             failed += len(short) > 0.02 * len(wanted)
     print(f"{passed} passed, {failed} failed")
     return bool(failed)

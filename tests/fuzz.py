@@ -1,0 +1,105 @@
+"""Feed the engine damaged frames and pickles: python tests/fuzz.py [ROUNDS [SEED]]
+
+The `sanitizers` environment of tox runs this under AddressSanitizer. Errors are fine; crashes and hangs are not.
+"""
+
+import random
+import socket
+import struct
+import sys
+
+import numpy as np
+
+from pyrte import MPI
+from pyrte import _engine as engine
+from pyrte.api.comm import Intercomm
+from pyrte.api.context import CommState
+from pyrte.rank import runtime
+
+CHANNEL = 4096
+SIZES = (0, 1, 8, 100, 5000, 70_000, 2**24 - 1, 2**48, 2**63, 2**64 - 1)
+
+
+def damage(draw, data):
+    data = bytearray(data)
+    for _ in range(draw.choice((0, 0, 1, 2, 8)) if data else 0):
+        data[draw.randrange(len(data))] = draw.choice((0, 1, 127, 255, draw.randrange(256)))
+    return bytes(data)
+
+
+def frame(draw, ids):
+    kind, value = draw.randrange(1, 14), draw.choice((0, 0, 0, 1, 5000, *SIZES))
+    payload = draw.randbytes(draw.choice(SIZES[:6]))
+    if kind in (2, 4, 5):  # a description of memory
+        spans = [draw.choice(SIZES[:6] if draw.random() < 0.9 else SIZES) for _ in range(draw.choice((1, 1, 2, 3)))]
+        payload = struct.pack("<7Q", draw.choice(ids), sum(spans) % 2**64, len(spans), 0, 0, 0, 0)
+        payload += b"".join(struct.pack("<2Q", draw.choice(SIZES), size) for size in spans)
+    header = struct.pack(
+        "<QQII", CHANNEL if kind < 3 else draw.choice(ids), value * (kind > 2), kind << 24 | len(payload), 0
+    )
+    return damage(draw, header + payload[:100]) + payload[100:]
+
+
+def fuzz_frames(draw, number):
+    """A stranger, on a real socket, while this rank has sends and receives under way."""
+    jobid, rank = 2 + number, runtime.current()
+    job = engine.Job(jobid, rank.map)
+    engine.add_job(job)
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    theirs.setblocking(False)
+    engine.adopt_socket(jobid << 32, ours.detach(), "fuzz")
+    comm = Intercomm._of(CommState(CHANNEL, MPI.COMM_SELF._state.local, engine.Members([jobid << 32])))
+    requests = [comm.Irecv(bytearray(draw.choice(SIZES[:6]))), comm.irecv(), comm.Isend(bytes(70_000), 0), comm.irecv()]
+    sent = struct.unpack_from("<Q", theirs.recv(1 << 20), 24)[0]  # the offer's id; receives get the next ones
+    for _ in range(8):
+        try:
+            theirs.send(frame(draw, range(sent, sent + 3)))
+            theirs.recv(1 << 20)
+        except OSError:
+            pass
+        engine.drain()
+    theirs.close()
+    engine.end_job(job, "was a fuzzer", True)
+    for request in requests:
+        try:
+            request.Wait()
+        except MPI.Exception:
+            pass
+    engine.discard_unreceived(comm._state)
+
+
+def fuzz_pickles(draw, samples):
+    """The fast decoder alone: what it gives up on goes to pickle, which is not made for damaged input."""
+    try:
+        engine.decode_without_pickle(
+            damage(draw, draw.choice(samples))[: draw.choice((None, None, draw.randrange(60)))]
+        )
+    except (TypeError, ValueError, OverflowError, MemoryError):
+        pass
+
+
+def wire_form(value):
+    MPI.COMM_SELF.send(value, 0)
+    MPI.COMM_SELF.Probe(status=(status := MPI.Status()))
+    MPI.COMM_SELF.Recv(data := bytearray(status.count))
+    return data
+
+
+def main(rounds=20_000, seed=0):
+    draw, shared = random.Random(seed), [1.5, "text"]
+    values = [
+        {"a": shared, 7: (shared, b"bytes", None, True, 2**40)},
+        np.ones((2, 3), order="F"),
+        [np.float64(1), np.int64(2), np.arange(3)],
+    ]
+    samples = [wire_form(value) for value in values]
+    for number in range(rounds):
+        fuzz_frames(draw, number)
+        for _ in range(20):
+            fuzz_pickles(draw, samples)
+    print(f"survived {rounds} rounds")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,166 @@
+"""Collectives, against the same arithmetic done by one rank."""
+
+import operator
+
+import numpy as np
+import pytest
+from harness import ALL_TRANSPORTS, on_ranks
+
+from pyrte import MPI
+
+
+def values(rank, count):
+    return np.random.default_rng(rank).integers(-1000, 1000, count)
+
+
+def check_buffer_collectives(comm, counts=(0, 1, 700, 9001, 150_001)):
+    ranks, me = range(comm.size), comm.rank
+    for count, blocking in ((count, blocking) for count in counts for blocking in (True, False)):
+
+        def call(name, *arguments, blocking=blocking, **options):
+            result = getattr(comm, name if blocking else "I" + name.lower())(*arguments, **options)
+            assert blocking or result.Wait()
+
+        everyone, root = np.array([values(rank, count) for rank in ranks]), count % comm.size
+        mine, one, many = everyone[me].copy(), np.zeros(count, int), np.zeros_like(everyone)
+        call("Bcast", data := mine.copy(), root)
+        assert (data == everyone[root]).all()
+        call("Reduce", mine, one, MPI.MAX, root)
+        assert me != root or (one == everyone.max(0)).all()
+        call("Allreduce", mine, one)
+        call("Allreduce", MPI.IN_PLACE, data := mine.copy())
+        assert (one == everyone.sum(0)).all() and (data == one).all()
+        call("Scan", mine, one)
+        assert (one == everyone[: me + 1].sum(0)).all()
+        call("Exscan", mine, one)
+        assert me == 0 or (one == everyone[:me].sum(0)).all()
+        call("Gather", mine, many, root)
+        assert me != root or (many == everyone).all()
+        call("Scatter", everyone, one, root)
+        assert (one == mine).all()
+        call("Allgather", mine, many := np.zeros_like(everyone))
+        assert (many == everyone).all()
+        call("Alltoall", everyone + me, many)
+        assert (many == mine + np.c_[: comm.size]).all()
+        call("Reduce_scatter_block", everyone + me, one)
+        assert (one == comm.size * mine + sum(ranks)).all()
+        sizes = [count * rank // comm.size for rank in ranks]
+        call("Allgatherv", mine[: sizes[me]], [ragged := np.zeros(sum(sizes), int), sizes])
+        assert (ragged == np.concatenate([row[:size] for row, size in zip(everyone, sizes, strict=True)])).all()
+        assert (mine == everyone[me]).all()
+
+
+def check_object_collectives(comm):
+    ranks, me, last = list(range(comm.size)), comm.rank, comm.size - 1
+    assert comm.allreduce([me]) == comm.allgather(me) == ranks
+    assert comm.reduce(str(me), root=last) == ("".join(map(str, ranks)) if me == last else None)
+    assert comm.scan([me], operator.iadd) == ranks[: me + 1]
+    assert comm.exscan([me], operator.iadd) == (ranks[:me] or None)
+    assert comm.allreduce(2**70) == comm.size * 2**70
+    assert comm.allreduce((me % 2, me), MPI.MAXLOC) == (min(last, 1), min(last, 1))
+    assert comm.alltoall([(me, other) for other in ranks]) == [(other, me) for other in ranks]
+    assert comm.scatter(ranks if me == last else None, last) == me
+    assert comm.gather(me, last) == (ranks if me == last else None)
+    large = np.full(100_000, me)
+    assert (comm.bcast(large, last) == last).all()
+    assert (comm.allreduce(large, operator.iadd) == sum(ranks)).all()
+    assert [array[-1] for array in comm.allgather(large)] == ranks
+    assert (large == me).all()
+
+
+def check_order_and_bits(comm):
+    def compose(left, right, _):
+        a, b = (np.frombuffer(buffer, int).reshape(-1, 2, 2) for buffer in (left, right))
+        b[...] = a @ b
+
+    matrix, op = MPI.LONG.Create_contiguous(4).Commit(), MPI.Op.Create(compose, commute=False)
+    for count in (1, 20_000):
+        everyone = [values(rank, 4 * count).reshape(-1, 2, 2) % 3 for rank in range(comm.size)]
+        expected, result = everyone[0], np.zeros((count, 2, 2), int)
+        for factor in everyone[1:]:
+            expected = expected @ factor
+        comm.Allreduce([everyone[comm.rank], matrix], [result, matrix], op)
+        assert (result == expected).all()
+        comm.Reduce([everyone[comm.rank], matrix], [result := result * 0, matrix], op, comm.size - 1)
+        assert comm.rank != comm.size - 1 or (result == expected).all()
+        inexact, totals = (
+            np.random.default_rng(comm.rank).normal(size=4 * count) * 10.0**comm.rank,
+            np.zeros((2, 4 * count)),
+        )
+        comm.Allreduce(inexact, totals[0])
+        comm.Allreduce(inexact, totals[1])
+        assert len({*comm.allgather(totals[0].tobytes()), totals[1].tobytes()}) == 1
+
+
+@on_ranks(1, 2, 3, 7, transports=ALL_TRANSPORTS)
+def test_every_collective(comm):
+    check_buffer_collectives(comm)
+    check_object_collectives(comm)
+    check_order_and_bits(comm)
+
+
+@on_ranks(6)
+def test_on_derived_communicators(comm):
+    half = comm.Split(comm.rank % 2, -comm.rank)
+    assert half.allgather(comm.rank) == [4 + comm.rank % 2, 2 + comm.rank % 2, comm.rank % 2]
+    check_buffer_collectives(half, (5, 40_000))
+    inter = half.Create_intercomm(0, comm, 5 - comm.rank % 2)
+    assert inter.allreduce(comm.rank) == (6 if comm.rank % 2 else 9)
+    assert inter.Merge(comm.rank % 2).allgather(comm.rank) == [4, 2, 0, 5, 3, 1]
+    grid = comm.Create_cart([2, 3], [False, True])
+    assert grid.Shift(1, 1) == tuple(comm.rank // 3 * 3 + (comm.rank + step) % 3 for step in (-1, 1))
+    assert grid.Sub([True, False]).allgather(comm.rank) == [comm.rank % 3, comm.rank % 3 + 3]
+
+
+@on_ranks(3)
+def test_non_blocking_collectives_overlap(comm):
+    results = [np.zeros(count, int) for count in (3, 200_000, 50)]
+    requests = [comm.Iallreduce(np.full(len(result), comm.rank + 1), result) for result in results]
+    assert comm.allreduce(1) == 3
+    while not requests[comm.rank].Test():
+        pass
+    MPI.Request.Waitall(requests)
+    assert all((result == 6).all() for result in results)
+
+
+@on_ranks(4)
+def test_one_array_per_node(comm):
+    node = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    window = MPI.Win.Allocate_shared(8 * 1000 * (node.rank == 0), 8, comm=node)
+    array = np.frombuffer(window.Shared_query(0)[0], int)
+    array[1 + node.rank :: node.size] = node.rank
+    for _ in range(2000):
+        window.Lock(0)
+        array[0] += 1
+        window.Unlock(0)
+    window.Fence()
+    assert array[0] == 2000 * node.size and (array[1:] == np.arange(999) % node.size).all()
+    window.Fence()
+    window.Put(np.array([-node.rank]), 0, node.rank)
+    window.Fence()
+    window.Get(copy := np.zeros(4, int), 0)
+    assert copy.tolist() == [0, -1, -2, -3]
+    window.Free()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "named"),
+    [
+        ("Allreduce(a, b)", "Allreduce(a, b, MPI.MAX)", ["Allreduce(op=SUM", "Allreduce(op=MAX"]),
+        ("Bcast(a)", "Bcast(a[:2])", ["32 bytes", "16 bytes"]),
+        ("Barrier()", "Allgather(a[:2], b)", ["Barrier()", "Allgather("]),
+        ("Bcast(a, 0)", "Bcast(a, 1)", ["Bcast(root=0", "Bcast(root=1"]),
+        ("Bcast(a, 1)", "Bcast(a, 0)", ["Bcast(root=0", "Bcast(root=1"]),
+        ("bcast(1)", "Bcast(a)", ["bcast(root=0", "Bcast(root=0"]),
+    ],
+)
+def test_a_disagreement_names_both_sides(lab, first, second, named):
+    code = f"""
+        from array import array
+        from mpi4py import MPI
+        comm, a, b = MPI.COMM_WORLD, array("d", [1] * 4), array("d", [1] * 4)
+        comm.{second} if comm.rank else comm.{first}
+    """
+    result = lab.pyrte("-n", 2, lab.script(code)).result()
+    report = result.stderr.partition("ranks disagree")[2] or result.stderr.partition("deadlock")[2]
+    assert result.returncode == 1 and all(side in report for side in named), result.stderr

@@ -1,0 +1,123 @@
+"""An object arrives as pickle would deliver it, whichever path carried it."""
+
+import collections
+import json
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from pyrte import MPI
+
+comm = MPI.COMM_SELF
+LEAVES = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.complex_numbers()
+    | st.floats().map(np.float64) | st.integers(-(2**63), 2**63 - 1).map(np.int64)
+    | arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0))
+    | arrays.arrays("f8", (2, 3)).map(np.asfortranarray)
+)  # fmt: skip
+VALUES = st.recursive(
+    LEAVES,
+    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(st.text() | st.integers(), inner)
+    | inner.map(lambda shared: [shared, shared]),
+)  # fmt: skip
+
+
+def shape_of(value, seen=None):
+    """Everything that can be told of a value: types, bits, memory order, and which parts are the same object."""
+    seen = {} if seen is None else seen
+    if isinstance(value, (list, dict, np.ndarray)):
+        if id(value) in seen:
+            return "again", seen[id(value)]
+        seen[id(value)] = len(seen)
+    if isinstance(value, np.ndarray):
+        return type(value), value.dtype, value.shape, value.flags.f_contiguous, value.flags.writeable, value.tobytes()
+    if isinstance(value, (list, tuple)):
+        return type(value), [shape_of(item, seen) for item in value]
+    if isinstance(value, dict):
+        return type(value), [(shape_of(key, seen), shape_of(item, seen)) for key, item in value.items()]
+    return type(value), pickle.dumps(value)
+
+
+def wire_form(value):
+    request, status = comm.isend(value, 0), MPI.Status()
+    comm.Probe(status=status)
+    comm.Recv(data := bytearray(status.count))
+    request.wait()
+    return data
+
+
+@given(VALUES)
+def test_any_value(value):
+    expected = shape_of(pickle.loads(pickle.dumps(value, 5)))
+    assert shape_of(comm.sendrecv(value, 0)) == expected
+    assert shape_of(pickle.loads(wire_form(value))) == expected
+
+
+def cycle():
+    looped = [1]
+    looped.append((looped, {"self": looped}))
+    return looped[1]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        cycle,
+        lambda: [[index] for index in range(600)] * 2,
+        lambda: [[[[[[[[[[[[[[[[1]]]]]]]]]]]]]]]],
+        lambda: "x" * 70_000,
+        lambda: [np.ones(5000)] * 3 + [np.zeros(5000) for _ in range(5)],
+        lambda: [np.arange(20_000.0).reshape(100, 200).T] * 2,
+        lambda: collections.OrderedDict(u=np.arange(100_000), v=np.arange(100_000)[::2], w=np.ones(9000, "M8[s]")),
+        lambda: np.ma.masked_less(np.arange(50_000), 7),
+        lambda: [bytearray(100_000), np.ones(100_000, bool)],
+    ],
+)
+def test_awkward_values(make):
+    expected = shape_of(pickle.loads(pickle.dumps(make(), 5)))
+    for delivered in (
+        comm.sendrecv(make(), 0),
+        comm.bcast(make()),
+        comm.allgather(make())[0],
+        pickle.loads(wire_form(make())),
+    ):
+        assert shape_of(delivered) == expected
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+@pytest.mark.parametrize("wrap", [list, collections.deque])
+def test_arrays_arrive_as_writable_copies(size, wrap):
+    for writeable in (True, False):
+        original = np.zeros(size)
+        original.flags.writeable = writeable
+        for deliver in (
+            lambda value: comm.sendrecv(value, 0),
+            comm.bcast,
+            comm.allreduce,
+            lambda value: comm.gather(value)[0],
+        ):
+            deliver(wrap([original]))[0][...] = 1
+            assert not original.any()
+
+
+@given(VALUES, st.data())
+def test_a_damaged_pickle_fails_as_it_does_in_pickle(value, data):
+    whole = wire_form(value)
+    request = comm.Isend(whole[: data.draw(st.integers(1, len(whole) - 1))], 0)
+    with pytest.raises((pickle.UnpicklingError, EOFError)):
+        comm.recv()
+    request.Wait()
+
+
+def test_a_replaced_pickler_is_used_for_everything_but_pyrtes_own_exchanges():
+    MPI.pickle.__init__(lambda value: json.dumps(value).encode(), json.loads)
+    try:
+        assert wire_form((1, 2.5)) == b"[1, 2.5]"
+        assert comm.sendrecv((1, 2), 0) == comm.bcast((1, 2)) == [1, 2]
+        assert comm.Split_type(MPI.COMM_TYPE_SHARED).size == 1
+    finally:
+        MPI.pickle.__init__()
