@@ -24,6 +24,14 @@ def extension(name, depends=()):
     )
 
 
+EXTENSIONS = [
+    extension("cpuset"),
+    extension("linux"),
+    extension("engine", glob("ext/*.h") + glob("ext/engine/*.pxi")),
+    extension("ofi"),
+]
+
+
 class BuildWithPlugin(build_py):
     def run(self):
         super().run()
@@ -32,6 +40,11 @@ class BuildWithPlugin(build_py):
 
 
 class BuildWithBytecode(build_ext):
+    def finalize_options(self):
+        super().finalize_options()
+        for module in self.extensions:
+            module.optional = module.name == "pyrte._ofi"  # built only where libfabric's headers are
+
     def run(self):
         super().run()
         if self.inplace:  # pip does this for a wheel; without it, every start of a job could compile the package
@@ -41,8 +54,9 @@ class BuildWithBytecode(build_ext):
 setup(
     cmdclass={"build_py": BuildWithPlugin, "build_ext": BuildWithBytecode},
     ext_modules=cythonize(
-        [extension("cpuset"), extension("linux"), extension("engine", glob("ext/*.h") + glob("ext/engine/*.pxi"))],
+        EXTENSIONS,
         build_dir="build",
-        compiler_directives={"language_level": 3, "binding": False, "embedsignature": True, "auto_pickle": False},
+        include_path=["ext"],
+        compiler_directives={"language_level": 3, "binding": False, "embedsignature": True, "auto_pickle": False, "autotestdict": False},
     ),
 )

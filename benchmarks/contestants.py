@@ -9,8 +9,8 @@ PACKAGES = {"Open MPI": "openmpi", "MPICH": "mpich", "Intel MPI": "impi-rt"}
 OVER_TCP = {
     "pyrte": {"PYRTE_TRANSPORTS": "tcp"},
     "Open MPI": {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"},
-    "MPICH": {"MPIR_CVAR_NOLOCAL": "1", "FI_PROVIDER": "tcp", "UCX_TLS": "tcp"},
-    "Intel MPI": {"I_MPI_FABRICS": "ofi", "FI_PROVIDER": "tcp"},
+    "MPICH": {"MPIR_CVAR_NOLOCAL": "1", "FI_PROVIDER": "tcp", "MPIR_CVAR_CH4_NETMOD": "ofi"},
+    "Intel MPI": {"I_MPI_FABRICS": "ofi", "I_MPI_OFI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"},
 }
 
 
@@ -37,6 +37,7 @@ class Contestant:
         environment = {**os.environ, "I_MPI_FABRICS": "shm"}  # Intel MPI does not start without a network otherwise
         if self.folder:
             environment["PATH"] = f"{self.folder / 'bin'}:{os.environ['PATH']}"
+            environment["FI_PROVIDER_PATH"] = str(self.folder / "lib/libfabric")
         if setting == "refused":
             environment["BENCHMARK_REFUSE_PEERS"] = "1"
         return environment | (OVER_TCP[self.name] if setting == "tcp" else {})

@@ -28,12 +28,14 @@ include "engine/rendezvous.pxi"
 include "engine/segment.pxi"
 include "engine/sm.pxi"
 include "engine/tcp.pxi"
+include "engine/fabric.pxi"
 include "engine/progress.pxi"
 include "engine/lifecycle.pxi"
 
 # Collectives
 include "engine/schedule.pxi"
 include "engine/algorithms.pxi"
+include "engine/board.pxi"
 include "engine/collectives.pxi"
 
 # What users hold

@@ -1,22 +1,13 @@
-/* What Cython cannot say: atomics on shared words, CPU hints, and a choice of instruction set. */
+/* What Cython cannot say: CPU hints, stores that bypass the cache, and a choice of instruction set. */
 #ifndef PYRTE_INTRINSICS_H
 #define PYRTE_INTRINSICS_H
 
-#include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
-
-#define ATOMIC(word) ((_Atomic __typeof__(*(word)) *)(word))
-#define shared_load(word) atomic_load(ATOMIC(word))
-#define shared_store(word, value) atomic_store(ATOMIC(word), value)
-#define shared_exchange(word, value) atomic_exchange(ATOMIC(word), value)
-#define shared_add(word, value) atomic_fetch_add(ATOMIC(word), value)
-#define shared_fence() atomic_thread_fence(memory_order_seq_cst)
-
-static inline int shared_replace(uint64_t *word, uint64_t expected, uint64_t value)
-{
-    return atomic_compare_exchange_strong((_Atomic uint64_t *)word, &expected, value);
-}
+#include <string.h>
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
 
 static inline void cpu_relax(void)
 {
@@ -25,6 +16,21 @@ static inline void cpu_relax(void)
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
+}
+
+/* For part of a message that is larger than the caches: spares reading the target before overwriting it. */
+static inline void copy_past_cache(char *target, const char *source, size_t size)
+{
+#if defined(__x86_64__)
+    size_t done = size < 256 ? 0 : -(uintptr_t)target % 64;
+    memcpy(target, source, done);
+    for (; size >= 256 && done + 64 <= size; done += 64)
+        for (size_t at = done; at < done + 64; at += 16)
+            _mm_stream_si128((__m128i *)(target + at), _mm_loadu_si128((const __m128i *)(source + at)));
+    _mm_sfence();
+    target += done, source += done, size -= done;
+#endif
+    memcpy(target, source, size);
 }
 
 /* The reduction loops of kernels.pxi, compiled a second time for AVX2 and chosen when called. */

@@ -19,8 +19,11 @@ static inline uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
 typedef struct {
     _Atomic uint32_t stamp; /* position + 1 once the record is whole */
-    uint32_t length;
+    uint16_t length;
+    uint16_t padding; /* how much of the length comes before the bytes that count */
 } ring_record;
+
+#define RING_PREFIX sizeof(ring_record)
 
 typedef struct {
     char *lines;
@@ -40,7 +43,7 @@ static inline ring_record *ring_at(const ring *r, uint64_t position)
     return (ring_record *)(r->lines + (position & (r->capacity - 1)) * LINE);
 }
 
-/* Room for up to *length bytes, and at least the rest of one line. NULL when the ring is full. */
+/* Room for up to *length bytes (below 64 KiB), and at least the rest of one line. NULL when the ring is full. */
 static inline char *ring_reserve(ring *r, size_t *length)
 {
     uint64_t to_end = r->capacity - (r->position & (r->capacity - 1));
@@ -55,7 +58,7 @@ static inline char *ring_reserve(ring *r, size_t *length)
     return (char *)(ring_at(r, r->position) + 1);
 }
 
-static inline void ring_publish(ring *r, size_t length)
+static inline void ring_publish(ring *r, size_t length, size_t padding)
 {
     ring_record *record = ring_at(r, r->position);
     uint32_t stamp = (uint32_t)r->position + 1;
@@ -68,7 +71,8 @@ static inline void ring_publish(ring *r, size_t length)
     if (atomic_load_explicit(&next->stamp, memory_order_relaxed) == next_stamp)
         atomic_store_explicit(&next->stamp, ~next_stamp, memory_order_relaxed);
 
-    record->length = (uint32_t)length;
+    record->length = (uint16_t)length;
+    record->padding = (uint16_t)padding;
     atomic_store_explicit(&record->stamp, stamp, memory_order_release);
 }
 
@@ -80,10 +84,11 @@ static inline int ring_ready(const ring *r)
 }
 
 /* The oldest record. Call only when ring_ready. */
-static inline char *ring_peek(const ring *r, size_t *length)
+static inline char *ring_peek(const ring *r, size_t *length, size_t *padding)
 {
     ring_record *record = ring_at(r, r->position);
     *length = record->length;
+    *padding = record->padding;
     return (char *)(record + 1);
 }
 

@@ -69,4 +69,4 @@ ERR_PROC_FAILED_PENDING = 65
 ERR_LASTCODE = 16383
 
 texts = {code: f"MPI_{name}" for name, code in list(globals().items()) if name.startswith(("ERR_", "SUCCESS"))}
-class_of = {code: code for code in texts}
+class_of: dict[int, int] = {code: code for code in texts}

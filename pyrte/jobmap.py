@@ -27,7 +27,8 @@ if TYPE_CHECKING:
         boards: int
 
 
-PROCESS = 0  # the modex key of a rank's pid and CPUs, which the map leaves out; users' keys are strings
+# Modex keys for what the map leaves out: a rank's pid and CPUs, and its libfabric address. Users' keys are strings.
+PROCESS, FABRIC = 0, 1
 
 
 def to_runs(numbers: Iterable[int]) -> Runs:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from pyrte.errors import PyrteError
 
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 MOST_RANKS = 4_000_000
-TRANSPORTS = ("self", "sm", "tcp")
+TRANSPORTS = ("self", "sm", "ofi", "tcp")
+USUAL_TRANSPORTS = ("self", "sm", "tcp")  # no RDMA hardware has run ofi
 
 
 def _count(text: str) -> int:
@@ -41,7 +43,8 @@ def _transports(text: str) -> list[str]:
     names = _names(text.lower().removeprefix("^"))
     if not names or not set(names) <= set(TRANSPORTS):
         raise ValueError(f"some of {','.join(TRANSPORTS)}, or ^ and those to leave out")
-    return [name for name in TRANSPORTS if (name in names) != text.startswith("^") or name == "self"]
+    chosen = set(USUAL_TRANSPORTS) - set(names) if text.startswith("^") else names
+    return [name for name in TRANSPORTS if name in chosen or name == "self"]
 
 
 def _map_file(text: str) -> str:
@@ -106,7 +109,7 @@ class Options:
     bind_to: str | None = None
     placement: str | None = None
     ssh = "ssh"
-    transports: tuple[str, ...] | list[str] = TRANSPORTS
+    transports: tuple[str, ...] | list[str] = USUAL_TRANSPORTS
     interfaces: list[str] | None = None
     preconnect = False
     report_bindings = False
@@ -162,3 +165,23 @@ class Program:
         self.environment = environment or {}
         self.directory = directory
         self.host = host
+
+    def fork_if_python(self) -> None:
+        """A command that is this very Python, with nothing but an app, can be forked from a warm interpreter."""
+        words = self.arguments
+        if self.kind != "command" or self.target != sys.executable or any(map(_affects_start, self.environment)):
+            return
+        if len(words) > 1 and words[0] in ("-m", "-c"):
+            self.kind, self.target, self.arguments = "module" if words[0] == "-m" else "code", words[1], words[2:]
+        elif words and os.path.isfile(os.path.join(self.directory or "", words[0])):
+            self.kind, self.target, self.arguments = "script", words[0], words[1:]
+
+    def exec_if_needed(self) -> None:
+        """The reverse: only a new interpreter heeds such variables as LD_LIBRARY_PATH and PYTHONHASHSEED."""
+        if self.kind != "command" and any(map(_affects_start, self.environment)):
+            self.arguments = [*{"module": ["-m"], "code": ["-c"]}.get(self.kind, []), self.target, *self.arguments]
+            self.kind, self.target = "command", sys.executable
+
+
+def _affects_start(variable: str) -> bool:
+    return variable.startswith(("LD_", "PYTHON", "MALLOC_", "GLIBC_", "LC_", "LANG"))

@@ -1,6 +1,7 @@
 """Running real jobs from tests."""
 
 import ast
+import importlib.util
 import inspect
 import os
 import shutil
@@ -15,6 +16,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 PYRTE = [sys.executable, "-m", "pyrte"]
+HAS_OFI = importlib.util.find_spec("pyrte._ofi") is not None
 MARK = "TEST_OF_PYRTE"  # in the environment of everything that a test starts
 
 
@@ -98,6 +100,7 @@ class Lab:
             MARK: str(folder),
             "OPENBLAS_NUM_THREADS": "1",
         }
+        self.environment |= {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
         self._started = []
         self._scripts = 0
 
@@ -109,6 +112,7 @@ class Lab:
         return path
 
     def start(self, *command, env=(), **options):
+        require(HAS_OFI or not any("ofi" in str(word).split(",") for word in command), "needs libfabric")
         words = [str(self.script(word) if callable(word) else word) for word in command]
         defaults = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder}
         environment = {name: value for name, value in (self.environment | dict(env)).items() if value is not None}
@@ -164,4 +168,4 @@ def on_ranks(*counts, transports=("sm",)):
     return decorate
 
 
-ALL_TRANSPORTS = ("sm", "tcp")
+ALL_TRANSPORTS = ("sm", "tcp", "ofi")

@@ -30,7 +30,7 @@ static void *write_ring(void *unused)
         for (size_t i = 1; i < length / 4; i++) words[i] = decoy(&r, 8 + 4 * i);
         words[0] = sent;
         sent += length / 4;
-        ring_publish(&r, length);
+        ring_publish(&r, length, 0);
     }
     return unused;
 }
@@ -41,12 +41,12 @@ static void stress_ring(void)
     ring r = ring_view(memory, &consumed, CAPACITY);
     pthread_create(&writer, NULL, write_ring, NULL);
     for (uint32_t received = 0; received < WORDS;) {
-        size_t length;
+        size_t length, padding;
         if (!ring_ready(&r)) {
             sched_yield();
             continue;
         }
-        uint32_t *words = (uint32_t *)ring_peek(&r, &length);
+        uint32_t *words = (uint32_t *)ring_peek(&r, &length, &padding);
         CHECK(length > 0 && length <= 480 && words[0] == received);
         for (size_t i = 1; i < length / 4; i++) CHECK(words[i] == decoy(&r, 8 + 4 * i));
         received += length / 4;

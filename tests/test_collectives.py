@@ -99,6 +99,32 @@ def test_every_collective(comm):
     check_order_and_bits(comm)
 
 
+@on_ranks(2, 5, 33)
+def test_small_collectives_that_repeat(comm):
+    """They move to a faster path after a few calls, which must give the same bits, and give way to large values."""
+    inexact, results = np.random.default_rng(comm.rank).normal(size=40) * 10.0**comm.rank, set()
+    for own in [comm.Dup() for _ in range(30)]:  # more than there are boards
+        for turn in range(12):
+            own.Allreduce(MPI.IN_PLACE, total := inexact.copy())
+            results.add((total.tobytes(), own.allreduce(inexact[0])))
+            large = [bytes(5000 * (turn % 3 == 0 == rank)) for rank in range(comm.size)]
+            assert own.allgather(large[comm.rank]) == own.allreduce([large[comm.rank]]) == large
+            own.Barrier()
+        own.Free()
+    assert len(set().union(*comm.allgather(results))) == 1
+
+
+@on_ranks(3)
+def test_errors_on_the_faster_path(comm):
+    for _ in range(20):
+        comm.Barrier()
+    with pytest.raises(MPI.Exception, match=r"rank \d called Allreduce\(op=SUM, 16 bytes"):
+        comm.Allreduce(MPI.IN_PLACE, np.ones(1 + (comm.rank == 1)))
+    if comm.rank:
+        with pytest.raises(MPI.Exception, match="rank 0 has finished"):
+            comm.Barrier()
+
+
 @on_ranks(6)
 def test_on_derived_communicators(comm):
     half = comm.Split(comm.rank % 2, -comm.rank)

@@ -83,6 +83,12 @@ def test_several_programs_and_their_environments(lab):
     assert sorted(output.splitlines()) == ["0 0 a b None", "1 1 a b b", "2 1 a b b"]
 
 
+def test_variables_that_only_a_new_interpreter_heeds(lab):
+    code = "from mpi4py import MPI; print(hash('x'), MPI.COMM_WORLD.size)"
+    expected = lab.start(sys.executable, "-c", "print(hash('x'), 2)", env={"PYTHONHASHSEED": "5"}).succeed().stdout
+    assert lab.run(2, "-x", "PYTHONHASHSEED=5", "-c", code) == expected * 2
+
+
 def test_default_binding_shares_the_cpus_out(lab):
     def program(comm):
         assert set(pyrte.peer(comm.rank).cpuset) == os.sched_getaffinity(0)
@@ -237,8 +243,8 @@ def test_preload(lab):
 
 def test_signals_reach_the_ranks(lab):
     def program(comm):
-        signal.signal(signal.SIGUSR1, lambda *_: print("usr1"))
-        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3 * comm.rank), print("saved"), sys.exit(0)))
+        signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"usr1\n"))
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3 * comm.rank), os.write(1, b"saved\n"), sys.exit(0)))
         comm.Barrier()
         print("ready")
         comm.Ssend(b"", 1 - comm.rank) if comm.rank else time.sleep(60)

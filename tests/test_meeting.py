@@ -267,7 +267,7 @@ def test_spawn_over_two_generations(lab, launcher):
 def test_a_failed_spawn_is_an_error_and_ended_children_leave_nothing(comm):
     for command, arguments, complaint in (
         ("nonesuch", [], "cannot find"),
-        (sys.executable, ["-c", "exit(3)"], "status 3 before"),
+        (sys.executable, ["-c", "exit(3)"], "before it imported MPI, .* status 3"),
     ):
         with pytest.raises(MPI.Exception, match=complaint):
             comm.Spawn(command, arguments, 2)

@@ -150,7 +150,7 @@ def test_objects_and_buffers_mix(comm):
 @on_ranks(2, transports=ALL_TRANSPORTS)
 def test_cancel(comm):
     status = MPI.Status()
-    for request in (comm.Irecv(bytearray(1), tag=1), comm.Isend(bytes(500_000), 1 - comm.rank, 2)):
+    for request in (comm.Irecv(bytearray(1), tag=1), comm.Issend(b"x", 1 - comm.rank, 2)):
         request.Cancel()
         request.Wait(status)
         assert status.Is_cancelled()

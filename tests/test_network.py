@@ -103,6 +103,36 @@ def test_infiniband_comes_first_and_ethernet_takes_over(lab, cluster, working):
     assert working or "tcp ib0 failed from rank 0 to rank 1: 10.78.0.2: no answer" in job.result().stderr
 
 
+def test_ofi_hides_tcp(lab, cluster):
+    job = cluster.srun(
+        lab,
+        "-N2 --ntasks-per-node=3",
+        "--transports",
+        "sm,ofi,tcp",
+        exchange,
+        "preconnect",
+        env={"FI_TCP_IFACE": "eth0"},
+    )
+    assert [path[1:] for path in json.loads(job.succeed().stdout)] == [["self", None, "used"]] + [
+        ["sm", None, "used"]
+    ] * 2 + [["ofi", "eth0", "used"]] * 3
+
+
+def test_tcp_takes_over_from_ofi_with_nothing_lost(lab, cluster):
+    def program(comm):
+        requests = [comm.isend(bytes(number * 3000), 1 - comm.rank) for number in range(50)]
+        assert [len(comm.recv()) for _ in range(50)] == [number * 3000 for number in range(50)]
+        MPI.Request.Waitall(requests)
+
+    words = ["--transports", "ofi,tcp", "--show-connections", program]
+    with second_network(cluster, working=False):
+        report = cluster.srun(lab, "-N2", *words, env={"FI_TCP_IFACE": "eth1"}).succeed().stderr
+    assert "rank 1 on n2 via ofi eth1 (failed)" in report and "rank 1 on n2 via tcp eth0 (used" in report
+    assert (
+        "ofi failed: fi_getinfo" in cluster.srun(lab, "-N2", *words, env={"FI_PROVIDER": "nonesuch"}).succeed().stderr
+    )
+
+
 def test_the_same_address_on_every_docker0(lab, cluster):
     with second_network(cluster, "docker0", "172.17.0.1/16", working=False):
         for pmi in ("", "--mpi=pmi2"):

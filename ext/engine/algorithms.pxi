@@ -11,8 +11,9 @@ cdef enum:
 cdef inline int radix_for(Team team, Data data) noexcept:
     """The fan-out of a tree. Every member must arrive at the same one, whether it knows the size yet or not."""
     cdef bint small = type(data) is Pickled or data.size <= EAGER_LIMIT
-    if team.crowded:
-        return max(team.size, 2)  # each level of a tree would cost a round of the scheduler
+    # On a crowded node each level of a tree costs a round of the scheduler. A board combines in a row too.
+    if team.crowded or (small and team.on_node and team.size <= BOARD_RANKS):
+        return max(team.size, 2)
     return (8 if team.on_node else 4) if small else 2
 
 
@@ -74,7 +75,9 @@ cdef int team_allreduce_large(Schedule s, Team team, Data mine, Data target) exc
     cdef size_t unit = s.layout.size, start = 0, items, share
     cdef size_t batch = max(<size_t>1, SLICE // unit) * team.size
     cdef int i, other
-    cdef list bounds, operands, places = [None] * team.size
+    cdef size_t place = (min(batch, mine.size // unit) // team.size + 1) * unit + LINE - 1 & ~<size_t>(LINE - 1)
+    cdef Data places = new_data(place * (team.size - 1))
+    cdef list bounds, operands
     while start < mine.size:
         items = min(batch, (mine.size - start) // unit)
         bounds = [start + items * i // team.size * unit for i in range(team.size + 1)]
@@ -83,9 +86,7 @@ cdef int team_allreduce_large(Schedule s, Team team, Data mine, Data target) exc
         operands[team.index] = mine.slice(bounds[team.index], share)
         for i in range(1, team.size):
             other = (team.index + i) % team.size
-            if places[other] is None:
-                places[other] = new_data((items // team.size + 1) * unit)
-            operands[other] = (<Data>places[other]).slice(0, share)
+            operands[other] = places.slice((i - 1) * place, share)
             s.receive(operands[other], team.member(other))
             s.send(mine.slice(bounds[other], bounds[other + 1] - bounds[other]), team.member(other))
         s.wait()

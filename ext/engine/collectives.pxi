@@ -46,14 +46,18 @@ cdef Blocks parse_per_rank(Schedule s, spec, int form, bint writable):
         size = result.whole.size // count
         result.blocks = [result.whole.slice(i * size, size) for i in range(count)]
     else:
-        result.blocks = parse_blocks(spec, writable, count) if form == VECTOR else parse_typed_blocks(spec, writable, count)
+        result.blocks = (parse_blocks if form == VECTOR else parse_typed_blocks)(spec, writable, count)
     return result
 
 
 cdef object barrier(Schedule s):
     s.operator = summation
+    cdef bint on_board = has_board(s)
     s.open(BARRIER)
-    run_allreduce(s, nothing, nothing)
+    if on_board:
+        post_and_read(s, nothing)
+    else:
+        run_allreduce(s, nothing, nothing)
     return s.finish()
 
 
@@ -145,8 +149,12 @@ cdef object reduce_everywhere(Schedule s, sendbuf, recvbuf, op, int kind):
             mine = parse_buffer(sendbuf, False)
             check_alike(mine, target)
     set_operator(s, op, mine)
+    cdef bint on_board = kind == ALLREDUCE and reduces_on_board(s, mine)
     s.open(kind)
-    if kind == ALLREDUCE:
+    s.size = mine.size
+    if on_board:
+        allreduce_on_board(s, mine, target)
+    elif kind == ALLREDUCE:
         run_allreduce(s, mine, target)
     else:
         run_scan(s, mine, target, kind == EXSCAN)
@@ -203,7 +211,11 @@ cdef list allgather_objects(Schedule s, obj, bint within):
     cdef Pickled mine = pickled(obj), everything
     cdef list blocks
     cdef int rank
+    cdef bint on_board = has_board(s)
     s.open(ALLGATHER | OF_OBJECTS)
+    if on_board and post_and_read(s, mine):
+        s.finish()
+        return [posted_object(s, rank) for rank in range(context.local.size)]
     if not gathers_first(s) and not (within and context.inter):
         blocks = awaited_from_each(context.remote.size)
         run_exchange(s, [mine] * len(blocks), blocks)
@@ -227,7 +239,15 @@ cdef list allgather_objects(Schedule s, obj, bint within):
 cdef object reduce_objects(Schedule s, obj, op, int kind):
     cdef Pickled mine = pickled(obj), target = awaited()
     s.operator = operator_of(op, True)
+    cdef int rank
+    cdef bint on_board = kind == ALLREDUCE and has_board(s)
     s.open(kind | OF_OBJECTS)
+    if on_board and post_and_read(s, mine):
+        s.finish()
+        total = posted_object(s, 0)
+        for rank in range(1, s.context.local.size):
+            total = s.operator.apply(total, posted_object(s, rank))
+        return total
     if kind == ALLREDUCE:
         run_allreduce(s, mine, target)
     else:

@@ -10,7 +10,7 @@ cdef inline Operation send_to(Context context, Data data, int dest, int tag, int
         raise context.error(errors.ERR_TAG, f"cannot send with tag {tag}: a tag is 0 or more")
     if mode == BUFFERED:
         data = flattened(data) if data.parts is not None else copy_of(data.address, data.size)
-    cdef Operation send = start_send(context, context.id, context.remote.peer(dest), tag, data, mode == SYNCHRONOUS, 0)
+    cdef Operation send = start_send(context, context.id, context.remote.peer(dest), tag, data, mode, 0)
     return None if mode == BUFFERED and send is not None and not send.done else send
 
 
@@ -18,11 +18,11 @@ cdef inline Operation send_buffer(Context context, spec, int dest, int tag, int 
     return send_to(context, nothing if dest == PROC_NULL else parse_buffer(spec, False), dest, tag, mode)
 
 
-cdef inline Operation send_object(Context context, obj, int dest, int tag, int mode, bint blocking):
+cdef inline Operation send_object(Context context, obj, int dest, int tag, int mode):
     cdef Pickled data = awaited()
     if dest != PROC_NULL:
         data.dump(obj)
-        if not blocking and mode != BUFFERED:
+        if not mode & (ATTENDED | BUFFERED):
             data.capture()
     return send_to(context, data, dest, tag, mode)
 
@@ -102,20 +102,20 @@ cdef class Exchange(Operation):
 
 
 cdef inline Exchange exchange(Context context, Data outgoing, int dest, int sendtag, Data incoming, int source,
-                              int recvtag):
+                              int recvtag, int mode):
     cdef Exchange both = Exchange.__new__(Exchange)
     both.receive = wanted_from(context, incoming, source, recvtag)
-    both.send = send_to(context, outgoing, dest, sendtag, STANDARD)
+    both.send = send_to(context, outgoing, dest, sendtag, mode)
     if not both.receive.done:
         start_receive(both.receive, context.id)
     return both
 
 
 cdef inline Exchange exchange_buffers(Context context, sendbuf, int dest, int sendtag, recvbuf, int source, int recvtag,
-                                      bint replace):
+                                      int mode, bint replace=False):
     cdef Data data = nothing if dest == PROC_NULL else parse_buffer(sendbuf, False)
     return exchange(context, copy_of(data.address, data.size) if replace else data, dest, sendtag,
-                    target_buffer(recvbuf, source), source, recvtag)
+                    target_buffer(recvbuf, source), source, recvtag, mode)
 
 
 cdef object NO_PROC = object()  # the state of MESSAGE_NO_PROC
@@ -237,10 +237,10 @@ cdef class Endpoint(Handle):
         return self.context().local.size
 
     def Send(self, buf, int dest, int tag=0):
-        wait_or_withdraw(send_buffer(self.context(), buf, dest, tag, STANDARD))
+        wait_or_withdraw(send_buffer(self.context(), buf, dest, tag, ATTENDED))
 
     def Ssend(self, buf, int dest, int tag=0):
-        wait_or_withdraw(send_buffer(self.context(), buf, dest, tag, SYNCHRONOUS))
+        wait_or_withdraw(send_buffer(self.context(), buf, dest, tag, SYNCHRONOUS | ATTENDED))
 
     def Bsend(self, buf, int dest, int tag=0):
         wait_or_withdraw(send_buffer(self.context(), buf, dest, tag, BUFFERED))
@@ -274,35 +274,35 @@ cdef class Endpoint(Handle):
 
     def Sendrecv(self, sendbuf, int dest, int sendtag=0, recvbuf=None, int source=ANY_SOURCE, int recvtag=ANY_TAG,
                  Status status=None):
-        exchange_buffers(self.context(), sendbuf, dest, sendtag, recvbuf, source, recvtag, False).conclude(status)
+        exchange_buffers(self.context(), sendbuf, dest, sendtag, recvbuf, source, recvtag, ATTENDED).conclude(status)
 
     def Isendrecv(self, sendbuf, int dest, int sendtag=0, recvbuf=None, int source=ANY_SOURCE, int recvtag=ANY_TAG):
-        return exchange_buffers(self.context(), sendbuf, dest, sendtag, recvbuf, source, recvtag, False).request()
+        return exchange_buffers(self.context(), sendbuf, dest, sendtag, recvbuf, source, recvtag, STANDARD).request()
 
     def Sendrecv_replace(self, buf, int dest, int sendtag=0, int source=ANY_SOURCE, int recvtag=ANY_TAG,
                          Status status=None):
-        exchange_buffers(self.context(), buf, dest, sendtag, buf, source, recvtag, True).conclude(status)
+        exchange_buffers(self.context(), buf, dest, sendtag, buf, source, recvtag, ATTENDED, True).conclude(status)
 
     def Isendrecv_replace(self, buf, int dest, int sendtag=0, int source=ANY_SOURCE, int recvtag=ANY_TAG):
-        return exchange_buffers(self.context(), buf, dest, sendtag, buf, source, recvtag, True).request()
+        return exchange_buffers(self.context(), buf, dest, sendtag, buf, source, recvtag, STANDARD, True).request()
 
     def send(self, obj, int dest, int tag=0):
-        wait_or_withdraw(send_object(self.context(), obj, dest, tag, STANDARD, True))
+        wait_or_withdraw(send_object(self.context(), obj, dest, tag, ATTENDED))
 
     def ssend(self, obj, int dest, int tag=0):
-        wait_or_withdraw(send_object(self.context(), obj, dest, tag, SYNCHRONOUS, True))
+        wait_or_withdraw(send_object(self.context(), obj, dest, tag, SYNCHRONOUS | ATTENDED))
 
     def bsend(self, obj, int dest, int tag=0):
-        wait_or_withdraw(send_object(self.context(), obj, dest, tag, BUFFERED, True))
+        wait_or_withdraw(send_object(self.context(), obj, dest, tag, BUFFERED))
 
     def isend(self, obj, int dest, int tag=0):
-        return request_for(send_object(self.context(), obj, dest, tag, STANDARD, False))
+        return request_for(send_object(self.context(), obj, dest, tag, STANDARD))
 
     def issend(self, obj, int dest, int tag=0):
-        return request_for(send_object(self.context(), obj, dest, tag, SYNCHRONOUS, False))
+        return request_for(send_object(self.context(), obj, dest, tag, SYNCHRONOUS))
 
     def ibsend(self, obj, int dest, int tag=0):
-        return request_for(send_object(self.context(), obj, dest, tag, BUFFERED, False))
+        return request_for(send_object(self.context(), obj, dest, tag, BUFFERED))
 
     def recv(self, buf=None, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         """Receive an object of any size. As in mpi4py, `buf` is deprecated; it is not used."""
@@ -317,7 +317,7 @@ cdef class Endpoint(Handle):
     def sendrecv(self, sendobj, int dest, int sendtag=0, recvbuf=None, int source=ANY_SOURCE, int recvtag=ANY_TAG,
                  Status status=None):
         return exchange(self.context(), nothing if dest == PROC_NULL else pickled(sendobj), dest, sendtag, awaited(),
-                        source, recvtag).conclude(status)
+                        source, recvtag, ATTENDED).conclude(status)
 
     def Probe(self, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         return probe(self.context(), source, tag, status, True) is not None

@@ -1,6 +1,6 @@
 # Reduction operations: loops over packed numbers, and their counterparts for Python objects.
 
-cpdef enum Builtin:
+cdef enum:
     OP_USER, OP_MAX, OP_MIN, OP_SUM, OP_PROD, OP_LAND, OP_LOR, OP_LXOR, OP_BAND, OP_BOR, OP_BXOR
     OP_MAXLOC, OP_MINLOC, OP_REPLACE, OP_NO_OP
 
@@ -254,7 +254,7 @@ cdef class Operator:
 
     cdef int combine(self, Data out, Data left, Data right, Layout layout) except -1:
         """out = left op right. `out` may be either of the two."""
-        if isinstance(out, Pickled):
+        if type(out) is Pickled:
             value = self.apply((<Pickled>left).load(), (<Pickled>right).load())
             (<Pickled>out).hold(value)
         elif out.size == 0:
@@ -308,7 +308,6 @@ cdef class Callable(Operator):
 
 
 cdef Operator summation = Operator(OP_SUM)
-SUMMATION = summation
 
 
 cdef inline Operator operator_of(op, bint objects):

@@ -1,7 +1,7 @@
 # What the Python runtime tells the engine: start, meet a job, lose one, finish.
 
 def start(Job job, uint32_t vpid, Py_ssize_t size, allowed, owner):
-    """Become rank `vpid` of `job`. `owner` gets dial(), link_broke() and stalled()."""
+    """Become rank `vpid` of `job`. `owner` has `paths` and `stalled()`."""
     global my_name, my_job, transports, runtime, poller, doorbell, doorbell_size, unusable, backlog_limit
     cdef sockaddr unnamed = sockaddr(AF_UNIX)
     my_name = <uint64_t>job.jobid << 32 | vpid
@@ -98,7 +98,7 @@ def end_job(Job job, str how, bint died):
         ]
         lose_peer(peer, f"{peer} is gone: its job {how}")
         peer.awaits_farewell = False
-        peer.link = peer.shared = None
+        peer.link = peer.shared = peer.fabric = None
         peer.links = []
     if died:
         for arrival in all_unexpected():
@@ -147,7 +147,7 @@ def owes(Job job):
     cdef Peer peer
     cdef Operation send
     for peer in job.peers.values():
-        if peer.link is not None and peer.link.failure is None and (peer.awaits_farewell or peer.link.queue is not None):
+        if peer.link is not None and not peer.link.failure and (peer.awaits_farewell or peer.link.queue is not None):
             return True
     for send in offered.values():
         if send.peer.job is job:

@@ -11,6 +11,7 @@ cdef struct Header:
 cdef enum:
     HEADER_SIZE = 24
     LARGEST_FRAME = 8 * MiB
+    LARGEST_EAGER = 512 * KiB
 
 cdef enum Kind:
     EAGER = 1  # a whole message
@@ -72,6 +73,7 @@ cdef class Link:
     cdef readonly bint connected
     cdef Peer peer
     cdef bint carries_bulk
+    cdef size_t roomy_limit  # a message up to this size goes eagerly too, while the backlog is small
     cdef list queue
     cdef Py_ssize_t queue_start
 
@@ -80,6 +82,7 @@ cdef class Link:
     cdef size_t remaining  # of its payload
     cdef char* target
     cdef size_t room  # what does not fit is dropped
+    cdef bint past_cache
     cdef Chore reader  # the Receive or Arrival that the payload is for
 
     cdef size_t write(self, const Header* header, const char* payload, size_t written) except? 0:
@@ -92,6 +95,9 @@ cdef class Link:
     cdef bint reach(self, Spans remote) noexcept:
         """Whether the peer's memory can be copied directly."""
         return False
+
+    cdef void note_burst(self) noexcept:
+        """A non-blocking send is about to be written, and more may follow at once."""
 
     cdef void close(self) noexcept:
         pass
@@ -169,10 +175,12 @@ cdef class Link:
                 data += count
                 size -= count
                 self.remaining = frame_size(&self.header)
-                self.room = 0
+                self.room, self.past_cache = 0, False
                 begin_frame(self)
             count = min(size, self.remaining)
-            if self.room:
+            if self.room and self.past_cache:
+                copy_past_cache(self.target, data, min(count, self.room))
+            elif self.room:
                 memcpy(self.target, data, min(count, self.room))
             data += count
             size -= count
@@ -232,7 +240,7 @@ cdef frozenset transports = frozenset()
 
 
 cdef Link route(Peer peer):
-    """The link to a peer: the first of self, sm and tcp that is allowed and reaches it."""
+    """The link to a peer: the first of self, sm, ofi and tcp that is allowed and reaches it."""
     cdef Link link
     if peer.link is not None:
         return peer.link
@@ -242,6 +250,9 @@ cdef Link route(Peer peer):
         link.connected = True
     elif "sm" in transports and shared_link(peer) is not None:
         link = peer.shared
+    elif fabric != NULL and peer.job.related:
+        link = fabric_link(peer)
+        report(link, None)
     else:
         link = tcp_link(peer)
     peer.link = link

@@ -1,8 +1,8 @@
 # The bytes of a message, and the memory behind them.
 
 cdef enum:
-    SPARE_BLOCKS = 8
-    SPARE_FROM = 128 * KiB
+    SPARE_BLOCKS = 16
+    SPARE_FROM = 32 * KiB
     SPARE_BYTES = 256 * MiB
     HUGE_PAGE = 2 * MiB
 
@@ -111,7 +111,7 @@ cdef class Data:
 
     cdef Data blank(self):
         """A place for another value like this one."""
-        return new_data(self.size)
+        return new_data(self.size) if self.size else nothing
 
     cdef Data slice(self, size_t start, size_t size):
         return borrow(self.address + start, size, self)

@@ -107,7 +107,7 @@ cdef class Operation(Chore):
         return 0
 
     cdef object exception(self):
-        return MPIError(self.error, self.reason) if self.context is None else self.context.error(self.error, self.reason)
+        return (MPIError if self.context is None else self.context.error)(self.error, self.reason)
 
     cdef str hopeless(self, bint waiting):
         """Why this can never complete, or None. Unless `waiting`, a rank that merely finished is no reason."""
@@ -148,6 +148,8 @@ cdef class Receive(Operation):
     cdef bint exact  # any other size is an error
     cdef Spans spans
     cdef size_t missing
+    cdef double* cost  # where to note how long the transfer took, since `started`
+    cdef double started
     cdef uint64_t offer  # the sender's id, if it waits to hear that the copy is done
 
     cdef size_t accept(self, Header* header, size_t size) except? 0:

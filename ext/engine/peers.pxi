@@ -16,6 +16,7 @@ cdef class Job:
     cdef readonly str ended  # None while it runs; then how it ended
     cdef readonly bint died
     cdef readonly uint64_t frames_sent, frames_received
+    cdef readonly bint related  # it has the same daemons as this rank
     cdef public bint crowded  # it has more ranks on this node than CPUs
     cdef readonly dict peers  # vpid -> Peer, for those that were used
     cdef readonly set finished  # vpids whose last message has arrived
@@ -23,7 +24,8 @@ cdef class Job:
     cdef Segment segment
     cdef dict slots  # vpid -> its region of the segment
 
-    def __init__(self, uint32_t jobid, record):
+    def __init__(self, uint32_t jobid, record, bint related=False):
+        self.related = related
         self.jobid = jobid
         self.record = record
         self.peers = {}
@@ -57,6 +59,7 @@ cdef class Peer:
     cdef readonly list links  # all, with those that only receive or carry bulk data
     cdef readonly bint awaits_farewell
     cdef SharedLink shared
+    cdef FabricLink fabric
     cdef size_t backlog  # bytes sent eagerly that it has not yet matched
     cdef size_t credit  # bytes of its eager messages that were matched here, and not yet reported
 
@@ -150,6 +153,10 @@ cdef class Context:
     cdef int unfinished  # collectives in progress
     cdef uint32_t signatures[REMEMBERED_COLLECTIVES]
     cdef dict teams_by_root
+    cdef list last_teams
+    cdef int last_root
+    cdef Board* board
+    cdef int small_collectives
 
     def __init__(self, uint64_t id, Members local, Members remote=None):
         self.id = id & ~<uint64_t>3

@@ -103,10 +103,13 @@ cdef bint progress() except -1:
     cdef bint moved = False
     cdef Py_ssize_t i
     require_running()
+    end_bursts()
     draining = True
     try:
         if my_mailbox != NULL:
             moved = drain_shared()
+        if fabric != NULL:
+            moved |= poll_fabric()
         if sockets_due(moved):
             moved |= poll_sockets()
         for i in range(len(backlogged) - 1, -1, -1):
@@ -183,10 +186,11 @@ cdef int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except 
     global followers, watched, watcher_asleep, stirred, noticed_count
     cdef int count, milliseconds = 0, _
     cdef timespec timeout
-    cdef bint blocked = shared_backlog()  # room in a queue cannot be seen without the GIL
+    # Neither room in a queue nor a message on the fabric can be seen without the GIL, and the fabric rings no bell.
+    cdef bint blocked = fabric != NULL or shared_backlog()
     if first_chore != NULL:
         return 0
-    if not (waiter.since or crowded or contention or networked or watched or backlogged):
+    if not (waiter.since or crowded or contention or networked or watched or followers or blocked):
         for _ in range(SPINS_WITH_GIL):
             if shared_traffic():
                 return 0
@@ -204,7 +208,7 @@ cdef int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except 
             skip_dead_writers()
         if time - waiter.since > STALL_SECONDS:
             stalled(waiter, subject)
-        milliseconds = <int>min(10 if blocked else 200, (limit - time) * 1e3 + 1)
+        milliseconds = <int>min(1 if fabric != NULL else 10 if blocked else 200, (limit - time) * 1e3 + 1)
     if changes != known or noticed_count:
         return 0
 
@@ -326,9 +330,6 @@ def poll_until(predicate, str description):
 
 
 def watch(int fd, function):
-    """Call `function()` from a turn whenever `fd` is readable; with None, stop."""
-    if function is None:
-        del sockets[fd]
-    else:
-        sockets[fd] = callback(function, ())
-    watch_fd(EPOLL_CTL_DEL if function is None else EPOLL_CTL_ADD, fd, EPOLLIN)
+    """Call `function()` from a turn whenever `fd` is readable."""
+    sockets[fd] = Callback(function)
+    watch_fd(EPOLL_CTL_ADD, fd, EPOLLIN)

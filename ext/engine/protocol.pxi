@@ -4,6 +4,11 @@ cdef enum:
     MESSAGE_COST = 384  # what an unexpected message takes besides its payload
     CREDIT_STEP = 256 * KiB
 
+cdef enum Manner:
+    MATCHED_FIRST = 1  # a synchronous send
+    ATTENDED = 2  # the sender stays in the call until the send is complete
+    DROPPABLE = 4  # it is offered only because of the backlog
+
 cdef size_t backlog_limit = 32 * MiB  # per peer; start() lowers it for a large job
 cdef bint finished = False
 cdef str unusable = "pyrte has not started"
@@ -87,7 +92,7 @@ cdef inline int begin_frame(Link link) except -1:
     cdef Arrival arrival
     if kind == DATA:
         return begin_data(link)
-    if not 0 < kind < KINDS or size > (EAGER_LIMIT if kind == EAGER else LARGEST_REGION) or (
+    if not 0 < kind < KINDS or size > (LARGEST_EAGER if kind == EAGER else LARGEST_REGION) or (
         kind <= OFFER and (header.source < 0 or header.tag < 0)
     ):
         return link_broke(link, "it carried a malformed frame")
@@ -141,11 +146,19 @@ cdef inline Operation new_send(Context context, Peer peer, int tag, Data data):
     return send
 
 
-cdef Operation start_send(Context context, uint64_t channel, Peer peer, int tag, Data data, bint synchronous,
+cdef bint goes_eagerly(Link link, Data data, int manner) except -1:
+    """For a message above the eager limit. Where there is room, a handshake would cost more than it saves."""
+    return (
+        data.size <= link.roomy_limit and link.peer.backlog <= 2 * link.roomy_limit and link.queue is None
+        and not manner & MATCHED_FIRST and data.parts is None and not heap_block_around(data.address, data.size).offset
+    )
+
+
+cdef Operation start_send(Context context, uint64_t channel, Peer peer, int tag, Data data, int manner,
                           uint32_t signature):
     """Send a message. Returns None if that is already complete."""
     cdef Header header = Header(channel, context.rank, tag, <uint32_t>EAGER << 24 | <uint32_t>data.size, signature)
-    cdef bint small = data.size <= EAGER_LIMIT and not synchronous
+    cdef bint small = data.size <= EAGER_LIMIT and not manner & MATCHED_FIRST
     cdef Operation send
     cdef Frame frame
     require_running()
@@ -164,10 +177,14 @@ cdef Operation start_send(Context context, uint64_t channel, Peer peer, int tag,
         return send
     link.messages_sent += 1
     link.bytes_sent += data.size
-    if not small or peer.backlog > backlog_limit:
+    if (peer.backlog > backlog_limit if small else not goes_eagerly(link, data, manner)):
         send = new_send(context, peer, tag, data)
-        offer(send, &header, small)
+        offer(send, &header, manner | (DROPPABLE if small else 0))
         return send
+    if not manner & ATTENDED:
+        link.note_burst()
+    else:
+        end_bursts()
     if data.parts is not None:
         data = flattened(data)
     peer.backlog += data.size + MESSAGE_COST

@@ -7,7 +7,7 @@ cdef struct Region:  # a message's place in its process; `spans` Span structs fo
     uint64_t id
     uint64_t size
     uint64_t spans
-    uint64_t droppable  # it was only offered because of the backlog
+    uint64_t manner
     HeapBlock heap
 
 cdef enum:
@@ -71,7 +71,7 @@ cdef Spans spans_of(Data data, size_t size, uint64_t id):
     cdef Region* region = <Region*>description.address
     cdef Span* table = <Span*>(region + 1)
     cdef Spans spans = Spans.__new__(Spans)
-    region[0] = Region(id, size, count, False, HeapBlock(0, 0, NULL))
+    region[0] = Region(id, size, count, 0, HeapBlock(0, 0, NULL))
     if data.parts is None:
         table[0] = Span(data.address, size)
         region.heap = heap_block_around(data.address, size)
@@ -82,13 +82,13 @@ cdef Spans spans_of(Data data, size_t size, uint64_t id):
     return spans
 
 
-cdef int offer(Operation send, Header* header, bint droppable) except -1:
+cdef int offer(Operation send, Header* header, int manner) except -1:
     global last_id
     last_id += 1
     send.id = last_id
     offered[send.id] = send
     cdef Data description = spans_of(send.data, send.size, send.id).description
-    (<Region*>description.address).droppable = droppable
+    (<Region*>description.address).manner = manner
     header.kind_and_size = <uint32_t>OFFER << 24 | description.size
     send.peer.link.send(header, description.address, description)
     return 0
@@ -111,7 +111,7 @@ cdef int match_offer(Link link, Arrival arrival) except -1:
 
 cdef int refuse(Arrival arrival) except -1:
     cdef Region* region = <Region*>arrival.payload.address
-    return notify(arrival.peer, DONE if region.droppable else REFUSE, region.id, 0)
+    return notify(arrival.peer, DONE if region.manner & DROPPABLE else REFUSE, region.id, 0)
 
 
 cdef int make_places(Receive receive, Arrival arrival, Spans remote) except -1:
@@ -147,10 +147,36 @@ cdef int fetch_offered(Arrival arrival) except -1:
     receive.id, receive.missing = last_id, receive.size
     receive.spans = spans_of(receive.data, receive.size, receive.id)
     fetching[receive.id] = receive
-    if not peer.link.reach(remote):
+    if not peer.link.reach(remote) or streams_faster(receive, remote):
         return notify(peer, ACCEPT, remote.region.id, 0, receive.spans.description)
     receive.offer = remote.region.id
     return pull(receive, remote)
+
+
+cdef bint streams_faster(Receive receive, Spans remote) noexcept:
+    """Whether two copies through the queues beat one by the kernel.
+
+    That depends on the CPUs, their distance and the size, so each pair times both ways, and keeps checking.
+    Only a sender that is waiting can be asked to stream.
+    """
+    if remote.mapped or not remote.region.manner & ATTENDED:
+        return False
+    cdef SharedLink link = receive.peer.shared
+    cdef Timing* timing = &link.timings[min(max(45 - leading_zeros(receive.size), 0), SIZE_CLASSES - 1)]
+    cdef bint streams = timing.cost[True] < timing.cost[False]
+    timing.count += 1
+    if timing.count <= 6:
+        streams = timing.count % 2 == 0
+    elif timing.count % 32 == 0:
+        streams = not streams
+    receive.cost, receive.started = &timing.cost[streams], now()
+    return streams
+
+
+cdef inline void note_cost(Receive receive) noexcept:
+    # One slow transfer usually means that a process lost its CPU, so the estimate rises slowly.
+    cdef double cost = (now() - receive.started) / receive.size
+    receive.cost[0] = min(cost, receive.cost[0] * 1.2) if receive.cost[0] else cost
 
 
 cdef int pull(Receive receive, Spans remote) except -1:
@@ -205,7 +231,12 @@ cdef bint copy_range(Spans local, Spans remote, size_t start, size_t end, int pi
             near, far = local.at(start), remote.at(start)
             count = near.size = far.size = min(near.size, far.size, end - start, <size_t>1024 * MiB)
             if remote.mapped:
-                memmove(far.address if outward else near.address, near.address if outward else far.address, count)
+                if outward:
+                    near, far = far, near
+                if local.region.size >= PAST_CACHE_FROM:
+                    copy_past_cache(near.address, far.address, count)
+                else:
+                    memmove(near.address, far.address, count)
             elif outward:
                 count = process_vm_writev(pid, <iovec*>&near, 1, <iovec*>&far, 1, 0)
             else:
@@ -218,6 +249,8 @@ cdef int count_copied(Receive receive, size_t size) except -1:
     receive.missing -= min(size, receive.missing)
     if receive.missing == 0 and not receive.done:
         del fetching[receive.id]
+        if receive.cost != NULL and receive.peer.shared is not None:
+            note_cost(receive)
         receive.finish()
         if receive.offer:
             notify(receive.peer, DONE, receive.offer, 0)
@@ -232,13 +265,15 @@ cdef int begin_data(Link link) except -1:
     if receive.peer is not link.peer or offset >= receive.size or link.remaining > receive.spans.at(offset).size:
         return link_broke(link, "it carried data that nobody asked for")
     link.reader, link.target, link.room = receive, receive.spans.at(offset).address, link.remaining
+    link.past_cache = receive.size >= PAST_CACHE_FROM
     return 0
 
 
 cdef int stream(Operation send, Spans local, uint64_t receive_id, size_t start, size_t end, bint completes) except -1:
     """Send part of a message as DATA frames, striped over the peer's links."""
     cdef Link link, first = send.peer.link
-    cdef list links = [link for link in send.peer.links if link is first or (link.carries_bulk and not link.failure)]
+    cdef list links = [link for link in send.peer.links if link is first or (
+        link.carries_bulk and link.transport is first.transport and link.interface != first.interface and not link.failure)]
     cdef size_t stripes = len(links) * ((end - start) // (len(links) * STRIPE) + 1)
     cdef size_t stripe = LARGEST_FRAME if len(links) == 1 else (end - start + stripes - 1) // stripes
     cdef Py_ssize_t turn = 0

@@ -1,7 +1,10 @@
 # MPI.Request and MPI.Prequest
 
-cdef enum Mode:
-    STANDARD, SYNCHRONOUS, BUFFERED, RECEIVING
+cdef enum Mode:  # a Manner, or one of the last two
+    STANDARD = 0
+    SYNCHRONOUS = MATCHED_FIRST
+    BUFFERED = 8
+    RECEIVING = 16
 
 
 @cython.final
@@ -61,6 +64,7 @@ cdef inline bint is_complete(Operation operation) except -1:
 
 cdef inline object wait_one(Request request, Status status, bint load):
     cdef Operation operation = active(request)
+    end_bursts()
     if operation is not None:
         await_done(operation)
     return retire(request, operation, status, load)
@@ -138,6 +142,7 @@ cdef list retire_each(list requests, indices, statuses, bint load):
 cdef list wait_all(requests, statuses, bint load):
     cdef list waiting = requests if type(requests) is list else list(requests)
     cdef Operation operation
+    end_bursts()
     for request in waiting:
         operation = active(request)
         if operation is not None:
@@ -149,16 +154,12 @@ cdef list test_all(requests, statuses, bint load):
     """The objects if all are complete, otherwise None."""
     cdef list waiting = list(requests)
     cdef Operation operation
-    cdef list operations = [operation for operation in map(active_operation, waiting) if operation is not None]
+    cdef list operations = [active(request) for request in waiting if active(request) is not None]
     poll_all(operations)
     for operation in operations:
         if not operation.done:
             return None
     return retire_each(waiting, None, statuses, load)
-
-
-def active_operation(request):
-    return active(request)
 
 
 cdef tuple complete_any(requests, Status status, bint block, bint load):

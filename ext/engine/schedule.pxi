@@ -91,6 +91,7 @@ cdef class Schedule(Operation):
     cdef Operator operator
     cdef Layout layout
     cdef Operation outstanding
+    cdef Board* board  # while it waits for one
     cdef object raised
 
     def __dealloc__(self):
@@ -134,7 +135,7 @@ cdef class Schedule(Operation):
     cdef inline int copy(self, Data target, Data source) except -1:
         if target is source:
             return 0
-        if not isinstance(target, Pickled) and (source.size > target.size or (self.exact and source.size < target.size)):
+        if type(target) is not Pickled and (source.size > target.size or (self.exact and source.size < target.size)):
             raise self.context.error(errors.ERR_TRUNCATE, f"in {name_collective(self.signature, -1)} this rank "
                                      f"sends itself {source.size} bytes but expects {target.size}")
         return self.add(COPY, target, source, None, 0, False)
@@ -175,7 +176,8 @@ cdef class Schedule(Operation):
         if outward:
             if type(data) is Pickled:
                 (<Pickled>data).encode()
-            operation = start_send(context, channel, members.peer(rank), self.tag, data, False, self.signature)
+            operation = start_send(context, channel, members.peer(rank), self.tag, data,
+                                   ATTENDED if self.steps is None else 0, self.signature)
             if operation is None:
                 return 0
         else:
@@ -245,6 +247,10 @@ cdef class Schedule(Operation):
         # The others may have given up already, so the death of any member dooms a collective.
         reason = self.context.local.casualty() or self.context.remote.casualty()
         cdef Operation operation = self.outstanding
+        cdef int rank
+        for rank in range(0 if self.board == NULL else self.board.size):
+            if self.context.local.departure(rank) and posting_of(self.board, rank).round < self.board.round:
+                reason = f"rank {rank} has finished"
         while reason is None and operation is not None:
             reason = operation.reason if operation.done else operation.hopeless(waiting)
             operation = operation.sibling
@@ -258,19 +264,25 @@ cdef class Schedule(Operation):
         cdef Operation operation = self.outstanding
         while operation is not None and operation.done:
             operation = operation.sibling
-        if operation is None:
+        if self.board != NULL and first_missing(self.board) >= 0:
+            other = self.context.local.peer(first_missing(self.board))
+        elif operation is not None:
+            other = (<Receive>operation).senders.peer(operation.rank) if operation.peer is None else operation.peer
+        else:
             return None
-        other = (<Receive>operation).senders.peer(operation.rank) if operation.peer is None else operation.peer
-        return f"in {name_collective(self.signature, -1)}, waiting for {other}"
+        return f"in {name_collective(self.signature, <Py_ssize_t>self.size or -1)}, waiting for {other}"
 
     cdef inline list teams(self, int root):
         """The levels that this rank takes part in, from its node upwards, led so that they end at `root`."""
         cdef Context context = self.context
+        if context.last_teams is not None and context.last_root == root:
+            return context.last_teams
         if context.teams_by_root is None or len(context.teams_by_root) > CACHED_ROOTS:
             context.teams_by_root = {}
         teams = context.teams_by_root.get(root)
         if teams is None:
             context.teams_by_root[root] = teams = context.teams(root)
+        context.last_teams, context.last_root = teams, root
         return teams
 
     cdef inline list ordered_teams(self, int root):

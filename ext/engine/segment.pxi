@@ -7,6 +7,9 @@
 cdef enum:
     PAGE = 64 * KiB  # the largest page of any supported machine
     MOST_RINGS = 16
+    BOARDS = 24
+    BOARD_RANKS = 32
+    POSTING_SIZE = 1136
     CACHED_MAPPINGS = 32
 
 cdef enum:
@@ -17,6 +20,12 @@ cdef struct RingControl:
     char apart[120]
     uint64_t consumed
     char apart2[120]
+
+cdef struct Posting:  # see board.pxi
+    uint64_t round
+    uint32_t signature
+    uint32_t size
+    char payload[POSTING_SIZE]
 
 cdef struct Mailbox:  # words that different processes write lie in different pairs of cache lines
     uint64_t sleeping
@@ -34,6 +43,14 @@ cdef struct Mailbox:  # words that different processes write lie in different pa
     uint64_t inbox_consumed
     char apart4[120]
     RingControl rings[MOST_RINGS]
+    Posting postings[BOARDS][2]
+
+cdef struct Board:
+    int size
+    uint64_t round
+    bint unread  # the latest round was interrupted
+    Posting* postings[BOARD_RANKS]
+    Mailbox* mailboxes[BOARD_RANKS]
 
 
 cdef char* map_shared(int fd, size_t offset, size_t size) except NULL:

@@ -7,12 +7,21 @@
 cdef struct InboxRecord:
     uint64_t sender
     uint32_t length
-    uint32_t ring  # the sender's ring + 1, or 0
+    uint16_t padding
+    uint16_t ring  # the sender's ring + 1, or 0
 
 cdef enum:
-    FRAGMENT = 8 * KiB  # the reader copies one while the writer fills the next
+    FRAGMENT = 16 * KiB  # the reader copies one while the writer fills the next
+    BULK_FRAGMENT = 32 * KiB
+    BULK_FROM = 64 * KiB
+    ALIGN_FROM = 2 * KiB
+    SIZE_CLASSES = 8  # powers of two from 256 KiB
     SENDS_BEFORE_RING = 4
     RECORDS_PER_TURN = 256
+
+cdef struct Timing:
+    double cost[2]  # seconds per byte: by process_vm_readv, and streamed
+    unsigned count
 
 cdef Mailbox* my_mailbox = NULL
 cdef inbox my_inbox
@@ -37,29 +46,38 @@ cdef class SharedLink(Link):
     cdef unsigned inbox_writes
     cdef int pid
     cdef bint tried, reachable  # by process_vm_readv
+    cdef Timing timings[SIZE_CLASSES]
 
     cdef size_t write(self, const Header* header, const char* payload, size_t written) except? 0:
         cdef size_t length, start = written, total = HEADER_SIZE + frame_size(header)
-        cdef char* place
         while written < total:
-            length = min(total - written, <size_t>(FRAGMENT - sizeof(InboxRecord)))
             if self.in_inbox and self.ring_number:
                 self.in_inbox = not inbox_delivered(&self.inbox)
-            place = NULL if self.in_inbox else ring_reserve(&self.ring, &length)
-            if place != NULL:
-                fill_record(place, length, header, payload, written)
-                ring_publish(&self.ring, length)
-            else:
-                length = self.write_to_inbox(length, header, payload, written)
-                if length == 0:
-                    break
+            length = 0 if self.in_inbox else self.write_to_ring(header, payload, written, total)
+            length = length or self.write_to_inbox(header, payload, written, total)
+            if length == 0:
+                break
             written += length
         if written > start and self.mailbox.sleeping:
             wake(self.mailbox)
         return written
 
-    cdef size_t write_to_inbox(self, size_t length, const Header* header, const char* payload, size_t written) noexcept:
-        length += sizeof(InboxRecord)
+    cdef inline size_t write_to_ring(self, const Header* header, const char* payload, size_t written,
+                                     size_t total) noexcept:
+        cdef size_t padding = padding_for(RING_PREFIX, payload, written, total)
+        cdef size_t length = min(padding + total - written, fragment_for(total) - RING_PREFIX)
+        cdef char* place = ring_reserve(&self.ring, &length)
+        if place == NULL:
+            return 0
+        if length < padding + HEADER_SIZE:
+            padding, length = 0, min(length, total - written)
+        fill_record(place + padding, length - padding, header, payload, written)
+        ring_publish(&self.ring, length, padding)
+        return length - padding
+
+    cdef size_t write_to_inbox(self, const Header* header, const char* payload, size_t written, size_t total) noexcept:
+        cdef size_t padding = padding_for(sizeof(InboxRecord), payload, written, total)
+        cdef size_t length = min(sizeof(InboxRecord) + padding + total - written, fragment_for(total))
         cdef InboxRecord* record = <InboxRecord*>inbox_reserve(&self.inbox, my_name >> 32, &length)
         if record == NULL:
             return 0
@@ -67,8 +85,11 @@ cdef class SharedLink(Link):
         if not self.ring_number and self.inbox_writes % 1024 == SENDS_BEFORE_RING:
             self.claim_ring()
         length -= sizeof(InboxRecord)
-        record[0] = InboxRecord(my_name, length, self.ring_number)
-        fill_record(<char*>(record + 1), length, header, payload, written)
+        if length < padding + HEADER_SIZE:
+            padding = 0
+        length = min(length - padding, total - written)
+        record[0] = InboxRecord(my_name, length, padding, self.ring_number)
+        fill_record(<char*>(record + 1) + padding, length, header, payload, written)
         inbox_publish(&self.inbox)
         self.in_inbox = self.connected = True
         return length
@@ -100,7 +121,7 @@ cdef class SharedLink(Link):
             # Containers refuse the call, or give the pid to another process.
             self.tried = True
             self.reachable = process_vm_readv(self.pid, &near, 1, &far, 1, 0) == 8 and token == self.mailbox.token
-        return self.reachable and remote.region.size >= DIRECT_FROM
+        return self.reachable
 
 
 cdef void release_rings_of(uint32_t jobid) noexcept:
@@ -114,7 +135,16 @@ cdef void release_rings_of(uint32_t jobid) noexcept:
             shared_store(&my_mailbox.rings[index].writer, 0)
 
 
-cdef size_t DIRECT_FROM = 0
+cdef inline size_t fragment_for(size_t total) noexcept:
+    return FRAGMENT if total < BULK_FROM else BULK_FRAGMENT
+
+
+cdef inline size_t padding_for(size_t prefix, const char* payload, size_t written, size_t total) noexcept:
+    """Puts the payload at the offset in its cache line that it has in the sender's memory.
+
+    CPUs copy whole aligned lines without first fetching them from the reader's cache: up to three times as fast.
+    """
+    return 0 if total - written < ALIGN_FROM else (<uintptr_t>payload + written - HEADER_SIZE - prefix) % LINE
 
 
 cdef inline void fill_record(char* place, size_t length, const Header* header, const char* payload,
@@ -137,6 +167,7 @@ cdef SharedLink shared_link(Peer peer):
         link.mailbox = peer.job.segment.mailbox(slot)
         link.inbox = peer.job.segment.inbox_of(link.mailbox)
         link.in_inbox = True
+        link.roomy_limit = min(<size_t>LARGEST_EAGER, peer.job.segment.inbox_size // 4)
     return peer.shared
 
 
@@ -145,15 +176,15 @@ cdef inline bint shared_traffic() noexcept nogil:
     for index in range(rings_in_use):
         if ring_ready(&my_rings[index]):
             return True
-    return my_mailbox != NULL and inbox_ready(&my_inbox)
+    return my_mailbox != NULL and (inbox_ready(&my_inbox) or a_board_is_full())
 
 
 cdef inline int read_ring(int index) except -1:
-    cdef size_t length
-    cdef char* record = ring_peek(&my_rings[index], &length)
+    cdef size_t length, padding
+    cdef char* record = ring_peek(&my_rings[index], &length, &padding)
     try:
         if ring_senders[index] != NULL:
-            (<Link>ring_senders[index]).consume(record, length)
+            (<Link>ring_senders[index]).consume(record + padding, length - padding)
     finally:
         ring_consume(&my_rings[index], length)
     return 0
@@ -171,7 +202,7 @@ cdef int read_inbox() except -1:
                 rings_in_use = max(rings_in_use, <int>record.ring)
                 while ring_ready(&my_rings[record.ring - 1]):
                     read_ring(record.ring - 1)
-            link.consume(<char*>(record + 1), record.length)
+            link.consume(<char*>(record + 1) + record.padding, record.length)
     finally:
         inbox_consume(&my_inbox)
     return 0

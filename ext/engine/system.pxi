@@ -16,6 +16,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from cpython.unicode cimport PyUnicode_DecodeUTF8
+from fabric cimport Fabric, Route
 from libc.errno cimport EAGAIN, EINTR, errno
 from libc.math cimport INFINITY, NAN, copysign, fabs, frexp, ldexp, rint
 from libc.stdint cimport (
@@ -43,7 +44,7 @@ cdef extern from "Python.h":
     const char* PyUnicode_AsUTF8AndSize(object, Py_ssize_t*) except NULL
 
 cdef extern from "queues.h" nogil:
-    enum: LINE
+    enum: LINE, RING_PREFIX
     ctypedef struct ring:
         char* lines
         uint64_t capacity
@@ -52,9 +53,9 @@ cdef extern from "queues.h" nogil:
         uint64_t position
     ring ring_view(char* lines, void* consumed, uint64_t capacity)
     char* ring_reserve(ring*, size_t* length)
-    void ring_publish(ring*, size_t length)
+    void ring_publish(ring*, size_t length, size_t padding)
     bint ring_ready(const ring*)
-    char* ring_peek(const ring*, size_t* length)
+    char* ring_peek(const ring*, size_t* length, size_t* padding)
     void ring_consume(ring*, size_t length)
     inbox inbox_view(char* lines, void* claims, void* head, void* consumed, uint64_t capacity)
     char* inbox_reserve(inbox*, uint32_t owner, size_t* length)
@@ -65,16 +66,22 @@ cdef extern from "queues.h" nogil:
     char* inbox_peek(const inbox*)
     void inbox_consume(inbox*)
 
-cdef extern from "intrinsics.h" nogil:
+cdef extern from "atomics.h" nogil:
     uint64_t shared_load(uint64_t*)
     void shared_store(uint64_t*, uint64_t)
+    void shared_publish(uint64_t*, uint64_t)
     uint64_t shared_exchange(uint64_t*, uint64_t)
     uint64_t shared_add(uint64_t*, uint64_t)
     uint32_t shared_load32 "shared_load"(uint32_t*)
     uint32_t shared_add32 "shared_add"(uint32_t*, uint32_t)
     bint shared_replace(uint64_t*, uint64_t expected, uint64_t value)
     void shared_fence()
+
+cdef extern from "intrinsics.h" nogil:
+    int trailing_zeros "__builtin_ctzll"(uint64_t)
     void cpu_relax()
+    void copy_past_cache(char* target, const char* source, size_t size)
+    int leading_zeros "__builtin_clzll"(uint64_t)
     uint64_t swap_bytes "__builtin_bswap64"(uint64_t)
     void combine_vectorised(int op, int element, char* out, const char* left, const char* right, size_t size)
 
@@ -149,6 +156,7 @@ cpdef enum:
 cdef enum:
     KiB = 1024
     MiB = 1024 * 1024
+    PAST_CACHE_FROM = 12 * MiB
     EAGER_LIMIT = 65 * KiB  # 64 KiB of data, and a pickle's framing
 
 

@@ -9,6 +9,7 @@ cdef enum:
 
 cdef char socket_buffer[READ_AHEAD]
 cdef char small_frame[GATHER_BELOW]
+cdef list coalescing = []
 cdef dict sockets = {}  # fd -> TcpLink or Callback
 
 
@@ -16,17 +17,13 @@ cdef dict sockets = {}  # fd -> TcpLink or Callback
 @cython.internal
 cdef class Callback(Chore):
     cdef object function
-    cdef tuple arguments
+
+    def __init__(self, function):
+        self.function = function
 
     cdef int run(self) except -1:
-        self.function(*self.arguments)
+        self.function()
         return 0
-
-
-cdef Callback callback(function, tuple arguments):
-    cdef Callback chore = Callback.__new__(Callback)
-    chore.function, chore.arguments = function, arguments
-    return chore
 
 
 @cython.final
@@ -34,6 +31,21 @@ cdef Callback callback(function, tuple arguments):
 cdef class TcpLink(Link):
     cdef int fd
     cdef bint writable
+    cdef unsigned burst, burst_turn  # non-blocking sends since the last turn of progress
+
+    cdef void note_burst(self) noexcept:
+        """From the third send in a row, let the kernel join them into packets.
+
+        The next turn sends what it holds. If the program computes instead, the peer's acknowledgement does.
+        """
+        self.burst = self.burst + 1 if self.burst_turn == turns else 1
+        self.burst_turn = turns
+        if self.burst == 3 and self.fd >= 0:
+            self.set_no_delay(False)
+            coalescing.append(self)
+
+    cdef void set_no_delay(self, int on) noexcept:
+        setsockopt(self.fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on))
 
     cdef size_t write(self, const Header* header, const char* payload, size_t written) except? 0:
         cdef size_t size = frame_size(header)
@@ -94,9 +106,19 @@ cdef class TcpLink(Link):
         """Seconds for which sent data has gone unacknowledged. A peer that is not reading still acknowledges."""
         cdef tcp_info info
         cdef socklen_t size = sizeof(info)
-        if getsockopt(self.fd, IPPROTO_TCP, TCP_INFO, &info, &size) or not (info.tcpi_retransmits or info.tcpi_probes > 1):
+        if getsockopt(self.fd, IPPROTO_TCP, TCP_INFO, &info, &size):
+            return 0
+        if not info.tcpi_retransmits and info.tcpi_probes <= 1:
             return 0
         return info.tcpi_last_ack_recv / 1000.0
+
+
+cdef inline void end_bursts() noexcept:
+    cdef TcpLink link
+    while coalescing:
+        link = <TcpLink>coalescing.pop()
+        link.burst = 0
+        link.set_no_delay(True)
 
 
 cdef TcpLink new_tcp_link(Peer peer, str interface):
@@ -109,16 +131,16 @@ cdef TcpLink new_tcp_link(Peer peer, str interface):
 @cython.final
 @cython.internal
 cdef class LinkEvent(Chore):
-    """Tells the runtime that a link needs a socket, or has broken."""
+    """Tells the runtime that a link needs setting up, or has broken."""
 
     cdef Link link
     cdef str reason
 
     cdef int run(self) except -1:
         if self.reason is None:
-            runtime.dial(self.link.peer)
+            runtime.paths.dial(self.link.peer, self.link)
         else:
-            runtime.link_broke(self.link.peer, self.link, self.reason)
+            runtime.paths.link_broke(self.link.peer, self.link, self.reason)
         return 0
 
 
@@ -153,7 +175,6 @@ def adopt_socket(uint64_t name, int fd, str interface):
     cdef Peer peer = find_peer(name)
     cdef TcpLink link
     cdef Link other
-    cdef int on = 1
     if peer is None:
         close(fd)
         return
@@ -164,10 +185,10 @@ def adopt_socket(uint64_t name, int fd, str interface):
         link = new_tcp_link(peer, interface)
     link.carries_bulk = True
     for other in peer.links:
-        if other is not link and other.interface == interface:
+        if other is not link and type(other) is TcpLink and other.interface == interface:
             link.carries_bulk = False
     link.fd, link.connected, link.writable = fd, True, True
-    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on))
+    link.set_no_delay(True)
     sockets[fd] = link
     watch_fd(EPOLL_CTL_ADD, fd, EPOLLIN | (0 if link.queue is None else EPOLLOUT))
     networked = True

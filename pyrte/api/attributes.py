@@ -11,7 +11,7 @@ from pyrte.errors import MPIError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, TypeVar
+    from typing import Any, ClassVar, TypeVar
 
     from pyrte._engine import Handle
 
@@ -57,7 +57,7 @@ class Attributed:
     """The state has `name`, and `attributes`: number -> (Keyval, value)."""
 
     __slots__ = ()
-    _kind: str
+    _kind: ClassVar[str]
     _state: Any
 
     def _live(self) -> Any:

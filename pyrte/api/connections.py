@@ -48,6 +48,9 @@ def _paths_to(number: int, job: engine.Job, vpid: int) -> list[Connection]:
             None if job.shares_memory_with(vpid) else f"sm failed: {rank.no_shared_memory or 'the peer has none'}"
         )
 
+    if why is not None or not nearby:
+        why = "; ".join(filter(None, (why, rank.paths.why_not_fabric(job)))) or None
+
     def entry(
         transport: str, interface: str, state: str, messages: int = 0, size: int = 0, reason: str | None = why
     ) -> Connection:
@@ -60,7 +63,7 @@ def _paths_to(number: int, job: engine.Job, vpid: int) -> list[Connection]:
         ]
     found = {
         (kind, interface): entry(kind, interface, "failed", reason=text)
-        for kind, interface, text in rank.passed_over.get(name, ())
+        for kind, interface, text in rank.paths.failures.get(name, ())
     }
     for link in peer.links if peer is not None else ():
         if not (link.connected or link.failure):
@@ -78,6 +81,8 @@ def _paths_to(number: int, job: engine.Job, vpid: int) -> list[Connection]:
         return sorted(found.values(), key=lambda entry: (entry.transport, entry.interface or ""))
     if name == rank.name or (nearby and why is None):
         return [entry("self" if name == rank.name else "sm", "", "predicted")]
+    if rank.paths.endpoint is not None and job.related:
+        return [entry("ofi", rank.paths.endpoint.domain_name, "predicted")]
     if "tcp" not in rank.options.transports:
         return [entry("tcp", "", "failed", reason="tcp is left out by --transports")]
     return [entry("tcp", interface, "predicted") for interface in _predicted_interfaces(node)]
@@ -122,7 +127,7 @@ def preconnect(comm: Comm | None = None) -> None:
         )
         before = {link: (link.messages_sent, link.bytes_sent) for link in links(target)}
         private.Sendrecv(b"", target, 0, incoming, source, 0)
-        engine.wait_until(lambda: not rank.dialling)
+        engine.wait_until(lambda: not rank.paths.dialling)
         private.Sendrecv(outgoing, target, 0, incoming, source, 0)
         for link in links(target):
             link.messages_sent, link.bytes_sent = before.get(link, (0, 0))

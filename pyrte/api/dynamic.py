@@ -165,10 +165,10 @@ def _programs(commands: Any, arguments: Any, counts: Any, infos: Any) -> list[di
         raise ValueError("expected a list of one or more commands")
 
     def for_each(values: Any, single: bool, what: str) -> list[Any]:
-        values = [values] * len(commands) if single else list(values)
-        if len(values) != len(commands):
-            raise ValueError(f"expected {len(commands)} {what}, one per command, found {len(values)}")
-        return values
+        each = [values] * len(commands) if single else list(values)
+        if len(each) != len(commands):
+            raise ValueError(f"expected {len(commands)} {what}, one per command, found {len(each)}")
+        return each
 
     programs = []
     for command, words, count, info in zip(
@@ -185,9 +185,9 @@ def _programs(commands: Any, arguments: Any, counts: Any, infos: Any) -> list[di
         words = [os.fsdecode(word) for word in ([words] if isinstance(words, str) else words or ())]
         path = _find_command(os.fsdecode(command), info.get("path"), directory)
         kind = "script" if path.endswith(".py") and not os.access(path, os.X_OK) else "command"
-        programs.append(
-            vars(Program(kind, path, words, operator.index(count), environment, directory, info.get("host")))
-        )
+        program = Program(kind, path, words, operator.index(count), environment, directory, info.get("host"))
+        program.fork_if_python()
+        programs.append(vars(program))
     return programs
 
 

@@ -227,7 +227,7 @@ def create_distributed(comm: Intracomm, sources: Any, degrees: Any, targets: Any
 
 def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
     """Fill the zeros of `dims` with factors of `nnodes` that are as equal as possible, largest first."""
-    sizes = integers(dims) if hasattr(dims, "__len__") else [0] * dims  # type: ignore[arg-type, operator]
+    sizes = integers(dims) if hasattr(dims, "__len__") else [0] * dims  # type: ignore[arg-type]
     fixed, free = math.prod(size for size in sizes if size), sizes.count(0)
     if nnodes < 1 or min(sizes, default=0) < 0 or nnodes % fixed or (not free and fixed != nnodes):
         raise MPIError(error_classes.ERR_DIMS, f"{nnodes} ranks do not make a grid of {sizes}")

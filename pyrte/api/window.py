@@ -58,7 +58,8 @@ class Win(engine.Handle, Attributed, Guarded):
             raise parent.error(error_classes.ERR_SIZE, "a rank gave a negative size or a unit below 1")
         locks = -(-8 * len(shapes) // 4096) * 4096
         total = locks + sum(size for size, _, _ in shapes)
-        memory, offset = None, None
+        memory = None
+        offset: Any = None  # or why there is none
         if state.rank == 0:
             try:
                 if rank.no_shared_memory and len(shapes) > 1:
@@ -119,7 +120,7 @@ class Win(engine.Handle, Attributed, Guarded):
         return self.Shared_query(self.group_rank)[0]
 
     def __buffer__(self, flags: int) -> memoryview:
-        return memoryview(self.tomemory())
+        return self.tomemory().cast("B")
 
     def Get_attr(self, keyval: int) -> Any:
         memory, unit = self.Shared_query(self.group_rank)

@@ -63,6 +63,8 @@ class Invocation:
                 shared = program.environment
             program.environment = {**shared, **program.environment}
             program.count = program.count or self.options.n
+            program.fork_if_python()
+            program.exec_if_needed()
             self.programs.append(program)
         if len(segments) > 1 and not self.options.rankfile and not all(p.count or p.host for p in self.programs):
             raise PyrteError("with several programs, each needs its own -n")
@@ -119,8 +121,6 @@ def _suggestion(name: str) -> str:
 
 def _name_app(program: Program, words: list[str]) -> None:
     command = words[0] if "/" in words[0] else find_program(words[0])
-    if command == sys.executable and len(words) > 1 and (words[1] in ("-m", "-c") or os.path.isfile(words[1])):
-        words, command = words[1:], None  # `pyrte -n 4 python app.py`, by mpirun's habit, can be forked too
     if words[0] in ("-m", "-c"):
         if len(words) < 2:
             raise PyrteError(f"{words[0]} needs a value")
@@ -130,7 +130,7 @@ def _name_app(program: Program, words: list[str]) -> None:
     elif all(part.isidentifier() for part in words[0].split(".")) and _is_module(words[0]):
         program.kind = "module"
     elif command is not None and os.path.isfile(command) and os.access(command, os.X_OK):
-        program.kind = "command"
+        program.kind, words[0] = "command", command if command == sys.executable else words[0]
     else:
         raise PyrteError(f'cannot find "{words[0]}": it is no file, no importable module and no command')
     program.target, program.arguments = words[0], words[1:]

@@ -10,6 +10,7 @@ from importlib import metadata
 
 from pyrte import slurm
 from pyrte._cpuset import CpuSet
+from pyrte.hardware import fabrics
 from pyrte.hardware.hwloc import find_program
 from pyrte.hardware.network import local_addresses
 from pyrte.hardware.sysfs import read_text
@@ -55,6 +56,7 @@ def _slurm_place() -> str:
 
 def describe(options: Options) -> str:
     topology, node = Topology.load(), slurm.describe_node("", 0)
+    providers = fabrics.providers()
     yama = read_text("/proc/sys/kernel/yama/ptrace_scope") not in ("", "0", "1")
     sections = {
         "Versions": {
@@ -83,6 +85,9 @@ def describe(options: Options) -> str:
         "Transports": {
             "allowed": ", ".join(options.transports),
             "sm": "large messages are copied twice: Yama forbids process_vm_readv" if yama else "available",
+            "ofi": providers
+            if isinstance(providers, str)
+            else f"{', '.join(providers)}. {fabrics.advice(providers)}".strip(". "),
             "tcp": "available",
         },
         "Slurm": {

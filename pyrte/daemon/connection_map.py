@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyrte._cpuset import format_ranges
 from pyrte.errors import PyrteError
+from pyrte.hardware import fabrics
 from pyrte.placement.hostlist import compress
 
 if TYPE_CHECKING:
@@ -112,6 +113,8 @@ def report(job: JobMap, reported: dict[int, list[Any]], options: Options, comman
     ]
     silent = [vpid for vpid in range(job.size) if vpid not in reported]
     closing = _closing(entries, silent)
+    if "ofi" not in options.transports and len(job.nodes) > 1 and (advice := fabrics.advice(fabrics.providers())):
+        closing.insert(-1, advice)
     shown = (_lines(entries) if len(entries) <= MOST_LINES else _summary(job, entries)) + closing
     text = "".join(f"{line}\n" for line in shown) if options.show_connections else ""
     if options.connections_file is None:

@@ -42,7 +42,7 @@ class Mesh:
         self._loop, self._index, self._keys, self._timeout = loop, index, keys, timeout
         self._receive, self._lost = receive, lost
         self._context: zmq.Context[Socket] = zmq.Context()
-        self._readers: dict[Socket, Callable[[list[bytes]], None]] = {}
+        self._readers: dict[Socket, Callable[[list[bytes]], object]] = {}
         self._drain_due = False
         self._router: Socket | None = None
         self._upward: Socket | None = None
@@ -55,7 +55,7 @@ class Mesh:
         self.joined: set[int] = set()
         loop.after(BEAT, self._beat)
 
-    def _socket(self, kind: int, reader: Callable[[list[bytes]], None]) -> Socket:
+    def _socket(self, kind: int, reader: Callable[[list[bytes]], object]) -> Socket:
         sock = self._context.socket(kind)
         sock.linger = sock.sndhwm = sock.rcvhwm = 0
         sock.ipv6 = True
@@ -63,7 +63,7 @@ class Mesh:
         self._watch(sock, reader)
         return sock
 
-    def _watch(self, sock: Socket, reader: Callable[[list[bytes]], None]) -> None:
+    def _watch(self, sock: Socket, reader: Callable[[list[bytes]], object]) -> None:
         self._readers[sock] = reader
         self._loop.on_readable(sock.fileno(), self._drain)
         self._drain_soon()

@@ -204,7 +204,7 @@ class Daemon:
             self._end_here(status, text)
             return
         if self.root is None and not self.wired:
-            self.loop.after(EARLY_FAILURE, lambda: self._quitting or self._end_here(status, text))
+            self.loop.after(EARLY_FAILURE, lambda: self._end_here(status, text))
         self.tree.route(ROOT, ("failure", status, text))
 
     def _abort(self) -> None:
@@ -224,6 +224,8 @@ class Daemon:
 
     def _end_here(self, status: int, text: str) -> None:
         """End this daemon's subtree, which is cut off from the root."""
+        if self._quitting:
+            return
         if text:
             self.streams.console.say(f"pyrte: {text}\n")
         for child in self.tree.children:

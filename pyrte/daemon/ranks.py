@@ -15,7 +15,7 @@ from pyrte.wire.tree import ROOT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from typing import Any
 
     from pyrte.daemon.node import Daemon
@@ -88,7 +88,7 @@ class LocalJob:
     def review(self) -> None:
         """Tell the root of each stage that all ranks here have reached."""
         ranks = self.ranks.values()
-        stages = {
+        stages: dict[str, Callable[[], bool]] = {
             "ready": lambda: bool(self._errors) or all(rank.ready for rank in ranks),
             "finished": lambda: all(rank.finished for rank in ranks) and not (self.daemon.aborting or self._errors),
             "exited": lambda: all(rank.exited and not rank.pipes for rank in ranks),
@@ -267,8 +267,17 @@ class Rank:
     def _on_connections(self, entries: list[Message]) -> None:
         self._daemon.tree.route(ROOT, ("connections", self.job.map.jobid, self.vpid, entries))
 
+    def _stillborn(self, how: str) -> bool:
+        """A spawned rank that ends before it has met its parent fails the spawn, not the parent's job."""
+        if self.job.spawned and not self.ready:
+            self.job.spawn_failed(f"before it imported MPI, {self} {how}")
+            self.job.review()
+        return self.job.spawned and not self.ready
+
     def _on_failed(self, status: int, what: str, graceful: bool) -> None:
         """The rank ends the job; but after Ctrl-C the others get their time to save."""
+        if self._stillborn(what):
+            return
         if graceful and self._daemon.stopping:
             self._daemon.tree.route(ROOT, ("status", status, f"{self} {what}"))
             self._depart(left=True)
@@ -277,6 +286,8 @@ class Rank:
             self._daemon.fail(status, f"{self} {what}" if what else "")
 
     def _on_finished(self, status: int) -> None:
+        if self._stillborn(f"exited with status {status}"):
+            return
         self._report_status(status)
         self.finished = True
         self._daemon.modex.rank_finished(self)
@@ -321,10 +332,8 @@ class Rank:
         self.exited = True
         status = code if code >= 0 else 128 - code
         how = f"exited with status {code}" if code >= 0 else f"was killed by {signal_name(-code)}"
-        if daemon.aborting or self.job.cancelled or self.failed:
+        if daemon.aborting or self.job.cancelled or self.failed or self._stillborn(how):
             pass
-        elif self.job.spawned and not self.ready:
-            self.job.spawn_failed(f"{self} {how} before it imported MPI")
         elif (code < 0 or not self.finished) and code and not (daemon.stopping and code != -signal.SIGKILL):
             self.failed = True
             hint = " (by the out-of-memory killer, perhaps)" if code == -signal.SIGKILL else ""

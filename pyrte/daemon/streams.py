@@ -10,9 +10,9 @@ from pyrte.wire.tree import ROOT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pyrte.daemon.jobs import Rank
     from pyrte.daemon.node import Daemon
     from pyrte.daemon.output import Chunk
+    from pyrte.daemon.ranks import Rank
 
 
 class Streams:

@@ -9,7 +9,6 @@ import sys
 
 from pyrte._cpuset import CpuSet
 from pyrte.daemon.nursery import Nursery
-from pyrte.daemon.setup import LAUNCHED
 from pyrte.errors import PyrteError
 from pyrte.options import Program
 from pyrte.wire.channel import Channel
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 
 def nurse(channel: Channel, options: Options, own: Program | None) -> Nursery:
     """Serve as the parent of ranks until the job is over. In a rank this never returns."""
+    import pyrte.api.environment  # noqa: F401  (once, rather than in every rank)
     from pyrte.rank import app, runtime
 
     runtime.forbidden = "a module of --preload imports MPI, which only a rank can do: leave it out"
@@ -63,9 +63,6 @@ def _preloader(modules: list[str]) -> Callable[[dict[str, Any]], None]:
 
 def run_daemon(setup: Setup, listener: socket.socket) -> int:
     """Be the node's daemon, and return the job's exit status."""
-    if setup.mode == LAUNCHED:
-        import pyrte.api.environment  # once, rather than in every rank
-        import pyrte.rank.app  # noqa: F401
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     sys.stdout.flush()
     nursery = os.fork()

@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-_launcher_main = []  # its globals are still in use, further up the stack
+_launcher_main: list[object] = []  # its globals are still in use, further up the stack
 
 
 def become_rank(order: dict[str, Any], program: Program, options: Options) -> NoReturn:
@@ -102,7 +102,6 @@ def _run(program: Program) -> None:
         sys.path[0] = os.path.dirname(os.path.realpath(target)) if is_file else home
     elif program.kind == "script" and not is_file:
         sys.path.insert(0, home)
-    sys.path[1:1] = [path for path in program.environment.get("PYTHONPATH", "").split(os.pathsep) if path]
     compat.install()
     sys.argv = [{"code": "-c", "module": "-m"}.get(program.kind, target), *program.arguments]
     if program.kind == "code":

@@ -35,7 +35,7 @@ def meet(wire: tuple[Any, ...]) -> None:
                     f"two jobs have drawn the same jobid, {other.jobid:08x}: start one of them again",
                 )
             return
-        job = engine.Job(other.jobid, other)
+        job = engine.Job(other.jobid, other, other.family == rank.map.family)
         engine.add_job(job)
         try:
             (memory, departures), fds = rank.request("meet", rank.map.jobid, rank.vpid, wire)

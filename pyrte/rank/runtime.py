@@ -21,6 +21,7 @@ from pyrte.jobmap import JobMap
 from pyrte.names import new_jobid, new_token
 from pyrte.options import Options
 from pyrte.rank import joining, reporting
+from pyrte.rank.paths import Paths
 from pyrte.wire.channel import STACK_SIGNAL, peer_process
 
 TYPE_CHECKING = False
@@ -60,11 +61,10 @@ class Runtime:
         self.map = _map_of_one(options) if admission is None else JobMap(*admission.welcome["map"])
         self.pid, self.cpus = os.getpid(), CpuSet(os.sched_getaffinity(0))
         self.appnum, self.universe, self.parent = 0, len(self.cpus), None
-        self.job = engine.Job(self.map.jobid, self.map)
+        self.job = engine.Job(self.map.jobid, self.map, True)
         self.name = self.map.jobid << 32 | self.vpid
         self.communicators: dict[int, int] = {}  # jobid of another job -> how many include it
-        self.dialling: set[int] = set()
-        self.passed_over: dict[int, list[tuple[str, str, str]]] = {}  # peer -> (transport, interface, why it failed)
+        self.paths = Paths(self)
         self.ended_jobs: list[engine.Job] = []  # kept only for the connection map
         self.before_finishing: list[Callable[[], object]] = []
         self.list_connections: Callable[[], list[Any]] = list
@@ -72,8 +72,9 @@ class Runtime:
         self.exit_status = 0
         self.finished = self.failed = self.forked = self.ended = False
         self._replies: dict[int, tuple[int, Any, list[int]] | None] = {}
+        self._callbacks: dict[int, Callable[[Any], object]] = {}
         self._numbers = itertools.count()
-        self._send_lock, self._read_lock = _thread.RLock(), _thread.allocate_lock()  # type: ignore[attr-defined]
+        self._send_lock, self._read_lock = _thread.RLock(), _thread.allocate_lock()
         self._daemon_lock = _thread.allocate_lock()
         self._wave: int | None = None
         self._left: set[int] = set()  # peers whose processes are gone
@@ -84,6 +85,7 @@ class Runtime:
             self._settle(admission)
             if admission.nursed or self.map.size > 1:
                 reporting.announce_parallel_run(self.vpid, self.map.size, admission.welcome["memory"]["vpids"])
+            self._open_paths()
         atexit.register(self._at_exit)
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -121,8 +123,14 @@ class Runtime:
         if self.forked or self.ended:
             engine.drain()  # raises the reason
         with self._daemon_lock:
-            if self.admission is None:
-                self._settle(joining.with_own_daemon(self.map.jobid))
+            if self.admission is not None:
+                return
+            self._settle(joining.with_own_daemon(self.map.jobid))
+        self._open_paths()
+
+    def _open_paths(self) -> None:
+        if "ofi" in self.options.transports:
+            self.paths.open_fabric()
 
     def send(self, *message: Any) -> None:
         if self.admission is not None and not self.forked:
@@ -152,6 +160,12 @@ class Runtime:
     def call(self, *request: Any, waiting: str | None = None, unless: Callable[[], object] = bool) -> Any:
         return self.request(*request, waiting=waiting, unless=unless)[0]
 
+    def call_later(self, request: tuple[Any, ...], done: Callable[[Any], object]) -> None:
+        """Call a service without waiting. `done` gets the result, or the text of the error."""
+        number = next(self._numbers)
+        self._callbacks[number] = done
+        self.send("call", number, *request)
+
     def _read(self) -> None:
         if self.admission is None or not self._read_lock.acquire(blocking=False):
             return
@@ -165,7 +179,9 @@ class Runtime:
             self._read_lock.release()
 
     def _on_reply(self, number: int, error: int, value: Any, fds: list[int]) -> None:
-        if number in self._replies:
+        if number in self._callbacks:
+            self._callbacks.pop(number)(value)
+        elif number in self._replies:
             self._replies[number] = error, value, fds
         else:
             for fd in fds:
@@ -175,15 +191,7 @@ class Runtime:
         engine.adopt_socket(name, fds[0], interface)
 
     def _on_dialled(self, name: int, error: str | None, passed_over: list[tuple[str, str]]) -> None:
-        self.dialling.discard(name)
-        if passed_over:
-            self.passed_over[name] = [("tcp", *failure) for failure in passed_over]
-        job = engine.find_job(name >> 32)
-        if error is not None and job is not None and not (peer := engine.open_link(name)).link.connected:
-            if job.record.family != self.map.family:
-                engine.end_job(job, f"is out of reach ({error})", True)
-            else:
-                self.send("link_broke", name, f"has no path to {peer}: {error}")
+        self.paths.dialled(name, error, passed_over)
 
     def _on_departed(self, jobid: int, departures: list[tuple[int, bool]]) -> None:
         if any(left for _, left in departures):
@@ -197,8 +205,7 @@ class Runtime:
             engine.end_job(job, how, died)
             self.ended_jobs += [job] * self.options.wants_connections
             self.communicators.pop(jobid, None)
-            self.passed_over = {name: failures for name, failures in self.passed_over.items() if name >> 32 != jobid}
-            self.dialling = {name for name in self.dialling if name >> 32 != jobid}
+            self.paths.forget(jobid)
             self._left = {name for name in self._left if name >> 32 != jobid}
 
     def _on_probe(self, wave: int) -> None:
@@ -223,22 +230,6 @@ class Runtime:
 
     # Called by the engine
 
-    def dial(self, peer: engine.Peer) -> None:
-        if "tcp" not in self.options.transports:
-            allowed = ",".join(self.options.transports)
-            where = peer.job.record.node_of(peer.name & 0xFFFFFFFF)["hostname"]
-            self.fail(1, f"has no path to {peer} on {where}: none of --transports {allowed} reaches there")
-        self.dialling.add(peer.name)
-        engine.expect_sockets()
-        self.send("dial", peer.name)
-
-    def link_broke(self, peer: engine.Peer, link: engine.Link, reason: str) -> None:
-        if peer.job.ended is None:
-            where = peer.job.record.node_of(peer.name & 0xFFFFFFFF)["hostname"]
-            self.send(
-                "link_broke", peer.name, f"lost its connection to {peer} on {where} over {link.interface}: {reason}"
-            )
-
     def stalled(self, waiting: str | None, stall: int) -> None:
         """A call has been blocked for a second, and still is."""
         if time.monotonic() > self._next_link_check:
@@ -254,7 +245,7 @@ class Runtime:
             if not self.options.allow_deadlock:
                 raise MPIError(error_classes.ERR_OTHER, f"deadlock: the job's only rank is {waiting}")
             return
-        family = [job for job in engine.running_jobs() if job.record.family == self.map.family]
+        family = [job for job in engine.running_jobs() if job.related]
         counts = sum(job.frames_sent for job in family), sum(job.frames_received for job in family)
         self.send(
             "idle", self._wave, (*counts, stall, waiting if self.finished else f"{waiting}, at {reporting.caller()}")
@@ -262,9 +253,7 @@ class Runtime:
         self._wave = None
 
     def _could_be_woken(self) -> bool:
-        if any(
-            job.record.family != self.map.family and self.communicators.get(job.jobid) for job in engine.running_jobs()
-        ):
+        if any(not job.related and self.communicators.get(job.jobid) for job in engine.running_jobs()):
             return True
         return not self.finished and (len(sys._current_frames()) > 1 or signal.getitimer(signal.ITIMER_REAL)[0] > 0)
 
@@ -308,6 +297,7 @@ class Runtime:
                 self.fail(1, f"found that {disagreement}")
         self.ended = True
         engine.stop("MPI has been finalized")
+        self.paths.close()
 
     def _serve_until(self, condition: Callable[[], object]) -> None:
         while not condition():

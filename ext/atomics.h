@@ -1,0 +1,21 @@
+/* Atomic access to words that Cython declares as plain ones. */
+#ifndef PYRTE_ATOMICS_H
+#define PYRTE_ATOMICS_H
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+#define ATOMIC(word) ((_Atomic __typeof__(*(word)) *)(word))
+#define shared_load(word) atomic_load(ATOMIC(word))
+#define shared_store(word, value) atomic_store(ATOMIC(word), value)
+#define shared_publish(word, value) atomic_store_explicit(ATOMIC(word), value, memory_order_release)
+#define shared_exchange(word, value) atomic_exchange(ATOMIC(word), value)
+#define shared_add(word, value) atomic_fetch_add(ATOMIC(word), value)
+#define shared_fence() atomic_thread_fence(memory_order_seq_cst)
+
+static inline int shared_replace(uint64_t *word, uint64_t expected, uint64_t value)
+{
+    return atomic_compare_exchange_strong((_Atomic uint64_t *)word, &expected, value);
+}
+
+#endif

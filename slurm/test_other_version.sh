@@ -1,0 +1,35 @@
+#!/bin/bash
+# Runs the Slurm tests on the Slurm of another Debian release, in a throwaway root:
+#   slurm/test_other_version.sh trixie      (Slurm 24.11; forky has 26.05)
+# It needs root and debootstrap. MIRROR is the Debian mirror; by default it is debootstrap's.
+set -euo pipefail
+release=${1:?usage: $0 DEBIAN_RELEASE [pytest arguments]}
+shift
+cd "$(dirname "$0")/.."
+root=$(mktemp -d -p /var/tmp)
+trap 'rm -rf --one-file-system "$root"' EXIT
+chmod 755 "$root"
+
+debootstrap --variant=minbase "$release" "$root" ${MIRROR:+"$MIRROR"} > /dev/null
+mkdir "$root/pyrte" "$root/old"
+tar -c --exclude '*.so' --exclude __pycache__ ./*.md LICENSE pyproject.toml setup.py examples ext pyrte slurm tests |
+    tar -x -C "$root/pyrte"
+printf '#!/bin/sh\nexit 101\n' > "$root/usr/sbin/policy-rc.d"  # no package may start its service
+chmod +x "$root/usr/sbin/policy-rc.d"
+
+inside() {
+    # The cluster's hosts enter mount namespaces, which would leave a mere chroot.
+    # shellcheck disable=SC2016
+    unshare --mount --pid --fork bash -ec '
+        mount --bind "$0" "$0"; mount --rbind /dev "$0/dev"; mount --rbind /sys "$0/sys"; mount -t proc proc "$0/proc"
+        cd "$0"; pivot_root . old; cd /pyrte; exec env -i PATH=/usr/bin:/usr/sbin HOME=/root "$@"' "$root" "$@"
+}
+inside DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+    slurm-wlm munge iproute2 hwloc-nox gcc libc6-dev python3-dev python3-venv hostname mawk procps > /dev/null
+version=$(inside python3 -c 'import sys; print(*sys.version_info[:2], sep=".")')
+python3 -m pip download -q --python-version "$version" --only-binary :all: -d "$root/wheels" \
+    Cython setuptools pyzmq hypothesis mpi4py numpy pytest pytest-timeout
+inside python3 -m venv /venv
+inside /venv/bin/pip install -q --no-index --find-links /wheels -e '.[test]'
+inside slurmd -V
+inside REQUIRE_ALL_TESTS=1 /venv/bin/python -m pytest -q tests/test_slurm.py "$@"

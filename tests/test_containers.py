@@ -1,0 +1,40 @@
+"""pyrte inside Apptainer, under srun, with the modes that users have on clusters."""
+
+import shutil
+
+import pytest
+
+from cluster import PLUGIN
+from harness import ROOT, require, require_programs
+from test_network import exchange
+from test_slurm import CUS, PRINT_SIZE, SWITCHES, check_locality
+
+IMAGE = ROOT / "containers/pyrte.sif"
+pytestmark = [pytest.mark.container, pytest.mark.timeout(400)]
+
+
+@pytest.fixture(autouse=True)
+def image():
+    require_programs("apptainer")
+    require(IMAGE.exists(), "needs the image: run containers/build.sh")
+
+
+@pytest.mark.parametrize(("pmi", "isolation"), [("--mpi=none", []), ("--mpi=pmi2", ["--contain", "--pid"])])
+def test_one_world_with_shared_memory_between_containers(lab, cluster, pmi, isolation):
+    def in_containers(script):
+        """As code, since --contain hides this folder."""
+        srun = ["srun", "-w", "n[2-3]", "--ntasks-per-node=2", pmi, f"--task-prolog={PLUGIN}"]
+        container = ["apptainer", "--silent", "exec", "--userns", *isolation, IMAGE]
+        home = {"PYRTE_HOME": None} if isolation else {}
+        return cluster.start(lab, *srun, *container, "python", "-m", "pyrte", "-c", script.read_text(), env=home)
+
+    in_containers(lab.script(check_locality, SWITCHES, CUS)).succeed(180)
+    output = in_containers(lab.script(exchange)).succeed(180).stdout
+    assert '[1, "sm", null, "used"], [2, "tcp", "eth0", "used"]' in output
+
+
+def test_the_definition_that_users_copy(lab):
+    (lab.folder / "app.py").write_text(PRINT_SIZE)
+    shutil.copy(IMAGE, lab.folder)
+    lab.start("apptainer", "build", "--fakeroot", "app.sif", ROOT / "containers/app.def").succeed(300)
+    assert lab.start("apptainer", "run", "--userns", "app.sif", env={"PYRTE_N": "3"}).succeed().stdout == "3\n" * 3
