@@ -45,7 +45,7 @@ EXAMPLES = [
 
 @pytest.mark.parametrize(("name", "code", "command", "output"), EXAMPLES)
 def test_the_manuals_examples(lab, name, code, command, output):
-    (lab.folder / name).write_text(code)
+    (lab.folder / name).write_text(f"# {name}\n{code}")
     result = lab.start(sys.executable, *command.split()).result()
     shown = (result.stdout + result.stderr).replace(f"{lab.folder}/", "")
     assert sorted(shown.splitlines()) == sorted(output.splitlines())
