@@ -57,6 +57,12 @@ setup(
         EXTENSIONS,
         build_dir="build",
         include_path=["ext"],
-        compiler_directives={"language_level": 3, "binding": False, "embedsignature": True, "auto_pickle": False, "autotestdict": False},
+        compiler_directives={
+            "language_level": 3,
+            "binding": False,
+            "embedsignature": True,
+            "auto_pickle": False,
+            "autotestdict": False,
+        },
     ),
 )

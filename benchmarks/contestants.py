@@ -15,33 +15,32 @@ OVER_TCP = {
 
 
 class Contestant:
-    def __init__(self, name, folder=None):
+    def __init__(self, name, folder):
         self.name = name
         self.folder = folder
 
     def install(self):
-        if self.folder and not (self.folder / "bin" / "mpiexec").exists():
+        """Each has a virtual environment of its own. pyrte is built anew from this checkout every time."""
+        if self.name == "pyrte" or not (self.folder / "bin" / "mpiexec").exists():
             print(f"installing {self.name} in {self.folder}", file=sys.stderr)
             subprocess.run([sys.executable, "-m", "venv", self.folder], check=True)
-            subprocess.run(
-                [self.folder / "bin/pip", "install", "-q", "mpi4py", "numpy", PACKAGES[self.name]], check=True
-            )
+            package = PACKAGES.get(self.name, Path(__file__).resolve().parents[1])
+            subprocess.run([self.folder / "bin/pip", "install", "-q", "mpi4py", "numpy", package], check=True)
 
     def command(self, ranks, *program):
-        if self.folder is None:
-            return [sys.executable, "-m", "pyrte", "-n", str(ranks), *program]
+        if self.name == "pyrte":
+            return [self.folder / "bin/python", "-m", "pyrte", "-n", str(ranks), *program]
         flags = ["--allow-run-as-root", "--oversubscribe"] if self.name == "Open MPI" else []
         return [self.folder / "bin/mpiexec", *flags, "-n", str(ranks), self.folder / "bin/python", *program]
 
     def environment(self, setting):
         environment = {**os.environ, "I_MPI_FABRICS": "shm"}  # Intel MPI does not start without a network otherwise
-        if self.folder:
-            environment["PATH"] = f"{self.folder / 'bin'}:{os.environ['PATH']}"
-            environment["FI_PROVIDER_PATH"] = str(self.folder / "lib/libfabric")
+        environment["PATH"] = f"{self.folder / 'bin'}:{os.environ['PATH']}"
+        environment["FI_PROVIDER_PATH"] = str(self.folder / "lib/libfabric")
         if setting == "refused":
             environment["BENCHMARK_REFUSE_PEERS"] = "1"
         return environment | (OVER_TCP[self.name] if setting == "tcp" else {})
 
 
 def everyone(folder: Path):
-    return [Contestant("pyrte"), *(Contestant(name, folder / package) for name, package in PACKAGES.items())]
+    return [Contestant(name, folder / package) for name, package in ({"pyrte": "pyrte"} | PACKAGES).items()]

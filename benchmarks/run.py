@@ -122,9 +122,8 @@ def report(rows, samples):
         )
     if probes:
         share = sum(probe > threshold for probe in probes) / len(probes)
-        print(
-            f"\nProbe: {duration(probes[len(probes) // 50])} to {duration(probes[-len(probes) // 50])}; {share:.0%} far."
-        )
+        least, most = probes[len(probes) // 50], probes[-len(probes) // 50]
+        print(f"\nProbe: {duration(least)} to {duration(most)}; {share:.0%} far.")
     return ratios
 
 
@@ -136,15 +135,18 @@ def main():
     parser.add_argument("--plot", type=Path, help="also draw the ratios, with matplotlib")
     arguments = parser.parse_args()
     contestants = everyone(arguments.peers.resolve())
-    for contestant in contestants:
-        contestant.install()
+    if ISOLATED not in os.environ:
+        for contestant in contestants:
+            contestant.install()
     isolate()
+    plot_file = arguments.plot and arguments.plot.resolve()
+    os.chdir(HERE)  # where `-m pyrte` does not find the checkout
     rows = [row for row in ROWS if re.search(arguments.pattern, row.label)]
     ratios = report(rows, collect(contestants, rows, arguments.rounds))
-    if arguments.plot:
+    if plot_file:
         import plot
 
-        plot.draw(rows, ratios, arguments.plot)
+        plot.draw(rows, ratios, plot_file)
 
 
 if __name__ == "__main__":

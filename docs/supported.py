@@ -13,7 +13,11 @@ def calls(owner):
     holder = getattr(MPI, owner) if owner else MPI
     inherited = dir(holder.__base__) if owner.endswith("comm") or owner == "Prequest" else ()
     found = (name for name in dir(holder) if name[0] != "_" and name not in inherited and (owner, name) not in missing)
-    return [name for name in found if type(getattr(holder, name)).__name__.endswith(("function", "method", "method_descriptor"))]
+    return [
+        name
+        for name in found
+        if type(getattr(holder, name)).__name__.endswith(("function", "method", "method_descriptor"))
+    ]
 
 
 print("| Of | Supported |\n|---|---|")

@@ -11,7 +11,8 @@ for _ in range(3):
     step, walkers = simulation.sendrecv("snapshot", 0)
     path = pyrte.connections(simulation)[0]
     print(
-        f"step {step}: {len(walkers)} walkers with variance {walkers.var():.1f}, from {path.hostname} over {path.transport}"
+        f"step {step}: {len(walkers)} walkers with variance {walkers.var():.1f},",
+        f"from {path.hostname} over {path.transport}",
     )
 simulation.send("goodbye", 0)
 simulation.Disconnect()

@@ -248,7 +248,8 @@ cdef class Endpoint:
         check("fi_enable", fi_enable(self.endpoint))
         check("posix_memalign", -posix_memalign(<void**>&self.memory, 65536, size))
         if info.domain_attr.mr_mode & FI_MR_LOCAL:
-            check("fi_mr_reg", fi_mr_reg(self.domain, self.memory, size, FI_SEND | FI_RECV, 0, 0, 0, &self.region, NULL))
+            check("fi_mr_reg",
+                  fi_mr_reg(self.domain, self.memory, size, FI_SEND | FI_RECV, 0, 0, 0, &self.region, NULL))
             if info.domain_attr.mr_mode & FI_MR_ENDPOINT:
                 check("fi_mr_bind", fi_mr_bind(self.region, &self.endpoint.fid, 0))
                 check("fi_mr_enable", fi_mr_enable(self.region))
@@ -319,7 +320,8 @@ cdef bint submit(void* endpoint, Route* route, size_t size, bint confirmed) noex
     cdef Slot* slot = self.idle[self.idle_count - 1]
     cdef iovec piece = iovec(slot.data, size)
     cdef fi_msg message = fi_msg(&piece, &self.descriptor, 1, route.address, slot, 0)
-    cdef ssize_t result = fi_sendmsg(self.endpoint, &message, FI_COMPLETION | (FI_DELIVERY_COMPLETE if confirmed else 0))
+    cdef ssize_t result = fi_sendmsg(
+        self.endpoint, &message, FI_COMPLETION | (FI_DELIVERY_COMPLETE if confirmed else 0))
     if result:
         route.error = 0 if result == -FI_EAGAIN else -result
         return False

@@ -18,11 +18,11 @@ printf '#!/bin/sh\nexit 101\n' > "$root/usr/sbin/policy-rc.d"  # no package may 
 chmod +x "$root/usr/sbin/policy-rc.d"
 
 inside() {
-    # The cluster's hosts enter mount namespaces, which would leave a mere chroot.
+    # The cluster's hosts enter mount namespaces, which would leave a mere chroot. Bash stays, to reap orphans.
     # shellcheck disable=SC2016
     unshare --mount --pid --fork bash -ec '
         mount --bind "$0" "$0"; mount --rbind /dev "$0/dev"; mount --rbind /sys "$0/sys"; mount -t proc proc "$0/proc"
-        cd "$0"; pivot_root . old; cd /pyrte; exec env -i PATH=/usr/bin:/usr/sbin HOME=/root "$@"' "$root" "$@"
+        cd "$0"; pivot_root . old; cd /pyrte; env -i PATH=/usr/bin:/usr/sbin HOME=/root "$@"; exit' "$root" "$@"
 }
 inside DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
     slurm-wlm munge iproute2 hwloc-nox gcc libc6-dev python3-dev python3-venv hostname mawk procps > /dev/null

@@ -34,7 +34,9 @@ class Cluster:
 
     def srun(self, lab, flags, *words, **options):
         """`srun FLAGS python -m pyrte WORDS`"""
-        return self.start(lab, "srun", *flags.split(), *PYRTE, *words, **options)
+        # Slurm 24.11 never grants the allocation that srun itself asks for under -m arbitrary.
+        allocation = ["salloc", "-Q", "-N4", "--exclusive"] * ("arbitrary" in flags)
+        return self.start(lab, *allocation, "srun", *flags.split(), *PYRTE, *words, **options)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-
 from cluster import PLUGIN
 from harness import ROOT, require, require_programs
 from test_network import exchange

@@ -61,8 +61,14 @@ def test_waiting_on_a_finished_rank(comm):
     elif comm.rank == 0:
         hold_the_gil(1)
         assert comm.recv(source=1) == "last words"
-        for wait in (lambda: comm.recv(source=1), lambda: comm.recv(source=2), comm.probe, comm.Barrier,
-                     lambda: comm.Send(bytes(10**6), 1), lambda: MPI.Request.waitany([comm.irecv(source=2)])):  # fmt: skip
+        for wait in (
+            lambda: comm.recv(source=1),
+            lambda: comm.recv(source=2),
+            comm.probe,
+            comm.Barrier,
+            lambda: comm.Send(bytes(10**6), 1),
+            lambda: MPI.Request.waitany([comm.irecv(source=2)]),
+        ):
             with pytest.raises(MPI.Exception, match="finished"):
                 wait()
         assert not comm.irecv(source=1).Test()
@@ -238,7 +244,10 @@ def test_sigkill_leaves_nothing(lab, victims):
 def test_a_tiny_dev_shm_changes_nothing(lab):
     require_root()
     require_programs("unshare")
-    code = "from mpi4py import MPI; m = MPI.Alloc_mem(50_000_000); m[:] = MPI.COMM_WORLD.rank + 1; MPI.COMM_WORLD.Bcast(m); print(m[-1])"
+    code = (
+        "from mpi4py import MPI; m = MPI.Alloc_mem(50_000_000); "
+        "m[:] = MPI.COMM_WORLD.rank + 1; MPI.COMM_WORLD.Bcast(m); print(m[-1])"
+    )
     tiny = ["unshare", "-m", "sh", "-ec", 'mount -t tmpfs -o size=1m tmpfs /dev/shm; exec "$@"', "sh"]
     assert lab.start(*tiny, *PYRTE, "-n", 4, "-c", code).succeed().stdout == "1\n" * 4
 

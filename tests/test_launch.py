@@ -72,13 +72,19 @@ def test_an_app_may_be_a_module_or_any_command(lab):
 
 
 def test_without_a_launcher_the_world_is_one(lab):
-    code = "from pyrte import MPI; import pyrte, sys; print(MPI.COMM_WORLD.size, pyrte.peer(0).pid > 0, 'mpi4py' in sys.modules)"
+    code = (
+        "from pyrte import MPI; import pyrte, sys; "
+        "print(MPI.COMM_WORLD.size, pyrte.peer(0).pid > 0, 'mpi4py' in sys.modules)"
+    )
     assert lab.start(sys.executable, "-c", code).succeed().stdout == "1 True False\n"
     assert not (lab.folder / "home").exists()
 
 
 def test_several_programs_and_their_environments(lab):
-    code = "import os; from mpi4py import MPI; c = MPI.COMM_WORLD; print(c.rank, c.Get_attr(MPI.APPNUM), os.environ['A'], os.getenv('B'))"
+    code = (
+        "import os; from mpi4py import MPI; c = MPI.COMM_WORLD; "
+        "print(c.rank, c.Get_attr(MPI.APPNUM), os.environ['A'], os.getenv('B'))"
+    )
     output = lab.run(1, "-x", "A=a b", "-c", code, ":", "-np", 2, "-x", "B=b", "-c", code)
     assert sorted(output.splitlines()) == ["0 0 a b None", "1 1 a b b", "2 1 a b b"]
 

@@ -284,7 +284,10 @@ def test_a_failed_spawn_is_an_error_and_ended_children_leave_nothing(comm):
 
 
 def test_a_failing_child_ends_its_parent(lab):
-    code = "import sys; from pyrte import MPI; MPI.COMM_WORLD.Spawn(sys.executable, ['-c', 'from mpi4py import MPI; 1 / 0']).recv()"
+    code = (
+        "import sys; from pyrte import MPI; "
+        "MPI.COMM_WORLD.Spawn(sys.executable, ['-c', 'from mpi4py import MPI; 1 / 0']).recv()"
+    )
     for launcher in ([*PYRTE, "-n", 2], [sys.executable]):
         result = lab.start(*launcher, "-c", code).result(20)
         assert result.returncode and result.stderr.count("Traceback") == 1 and "of spawned job" in result.stderr

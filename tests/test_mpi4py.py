@@ -25,12 +25,18 @@ def installed():
 
 
 def test_the_import_gives_pyrtes_module(lab):
-    code = "import mpi4py.MPI, pyrte, sys; from mpi4py import MPI; print(mpi4py.MPI is MPI is pyrte.MPI is sys.modules['mpi4py.MPI'])"
+    code = (
+        "import mpi4py.MPI, pyrte, sys; from mpi4py import MPI; "
+        "print(mpi4py.MPI is MPI is pyrte.MPI is sys.modules['mpi4py.MPI'])"
+    )
     assert lab.run(1, "-c", code) == "True\n"
 
 
 def test_without_mpi4py_a_stand_in_comes_along(lab):
-    code = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(mpi4py.__file__, mpi4py.get_config(), MPI.Is_initialized())"
+    code = (
+        "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; "
+        "print(mpi4py.__file__, mpi4py.get_config(), MPI.Is_initialized())"
+    )
     package = os.path.dirname(MPI.__file__)
     job = lab.start(
         sys.executable, "-S", "-m", "pyrte", "-n", 1, "-c", code, env={"PYTHONPATH": os.path.dirname(package)}
@@ -78,15 +84,23 @@ def c_mpi(lab):
 def test_a_real_mpi_program_runs_as_a_ranks_child(lab, c_mpi):
     c_mpi(
         "size",
-        '#include <mpi.h>\n#include <stdio.h>\nint main() { int n; MPI_Init(0, 0); MPI_Comm_size(MPI_COMM_WORLD, &n); printf("%d\\n", n); return MPI_Finalize(); }',
+        "#include <mpi.h>\n#include <stdio.h>\n"
+        "int main() { int n; MPI_Init(0, 0); MPI_Comm_size(MPI_COMM_WORLD, &n); "
+        'printf("%d\\n", n); return MPI_Finalize(); }',
     )
-    code = "from mpi4py import MPI; import os, subprocess; subprocess.run('./size && mpiexec.mpich -n 2 ./size', shell=True, check=True, env=dict(os.environ))"
+    code = (
+        "from mpi4py import MPI; import os, subprocess; "
+        "subprocess.run('./size && mpiexec.mpich -n 2 ./size', shell=True, check=True, env=dict(os.environ))"
+    )
     alone = ["unshare", "--net", "--map-root-user", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
     assert sorted(lab.start(*alone, *PYRTE, "-n", 3, "-c", code).succeed().stdout.split()) == ["1"] * 3 + ["2"] * 6
 
 
 def test_an_extension_that_calls_a_c_mpi_is_refused(lab, c_mpi):
-    source = '#include <Python.h>\n#include <mpi.h>\nstatic PyModuleDef def = {PyModuleDef_HEAD_INIT, "m"};\nPyMODINIT_FUNC PyInit_%s(void) { %s; return PyModule_Create(&def); }'
+    source = (
+        '#include <Python.h>\n#include <mpi.h>\nstatic PyModuleDef def = {PyModuleDef_HEAD_INIT, "m"};\n'
+        "PyMODINIT_FUNC PyInit_%s(void) { %s; return PyModule_Create(&def); }"
+    )
     flags = ["-shared", "-fPIC", "-Wl,--no-as-needed", "-I" + sysconfig.get_path("include")]
     c_mpi("solver.so", source % ("solver", "MPI_Init(0, 0)"), *flags)
     c_mpi("bystander.so", source % ("bystander", ""), *flags)
@@ -95,8 +109,12 @@ def test_an_extension_that_calls_a_c_mpi_is_refused(lab, c_mpi):
 
 
 def test_what_is_not_built_says_so():
-    for call, name in ((lambda: MPI.File.Open(MPI.COMM_SELF, "x"), "File.Open"), (MPI.COMM_SELF.Barrier_init, "Comm.Barrier_init"),
-                       (lambda: MPI._addressof(MPI.COMM_SELF), "C or Fortran MPI"), (lambda: MPI.COMM_SELF.handle, "Comm.handle")):  # fmt: skip
+    for call, name in (
+        (lambda: MPI.File.Open(MPI.COMM_SELF, "x"), "File.Open"),
+        (MPI.COMM_SELF.Barrier_init, "Comm.Barrier_init"),
+        (lambda: MPI._addressof(MPI.COMM_SELF), "C or Fortran MPI"),
+        (lambda: MPI.COMM_SELF.handle, "Comm.handle"),
+    ):
         with pytest.raises(NotImplementedError, match=name):
             call()
 

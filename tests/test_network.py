@@ -26,7 +26,8 @@ def second_network(cluster, name="eth1", address="10.78.0.{}/24", working=True, 
         for number, node in enumerate(NODES, 1):
             subprocess.run(
                 ["nsenter", "-t", cluster.namespace_of("login"), "-n", "ip", "link", "add", f"w{number}", "up",
-                 *["master", "br1"] * working, "type", "veth", "peer", "name", name, "netns", cluster.namespace_of(node)],
+                 *["master", "br1"] * working, "type", "veth", "peer", "name", name,
+                 "netns", cluster.namespace_of(node)],
                 check=True,
             )  # fmt: skip
             cluster.shell(
@@ -256,7 +257,10 @@ def test_launching_over_ssh(lab, cluster, ssh):
 def test_text_stays_text_over_ssh(lab, cluster, ssh):
     awkward = "a b; $(touch oops) '\"\n*"
     (folder := lab.folder / "it's $HOME").mkdir()
-    code = "import json, os, sys; print(json.dumps([os.uname().nodename, sys.argv[1], os.environ['V'], os.getcwd(), sys.stdin.read()]))"
+    code = (
+        "import json, os, sys; "
+        "print(json.dumps([os.uname().nodename, sys.argv[1], os.environ['V'], os.getcwd(), sys.stdin.read()]))"
+    )
     job = cluster.start(
         lab,
         *PYRTE,

@@ -283,7 +283,8 @@ def test_scancel_leaves_time_to_save(lab, cluster):
         time.sleep(600)
 
     job = cluster.srun(lab, "-N2 -n3", program)
-    cluster.shell("login", f"scancel --signal=TERM {[job.line() for _ in range(3)][0]}")
+    (step,) = {job.line() for _ in range(3)}
+    cluster.shell("login", f"scancel --signal=TERM {step}")
     assert job.result(20).stdout == "saved\n" * 3
 
 

@@ -74,7 +74,8 @@ cdef bint poll_fabric() except -1:
         if record == NULL:
             return moved
         try:
-            if size > sizeof(FabricRecord) and not (record.token[0] ^ fabric_token[0]) | (record.token[1] ^ fabric_token[1]):
+            if size > sizeof(FabricRecord) and not (
+                    (record.token[0] ^ fabric_token[0]) | (record.token[1] ^ fabric_token[1])):
                 peer, moved = find_peer(record.sender), True
                 if peer is not None:
                     fabric_link(peer).consume(<char*>(record + 1), size - sizeof(FabricRecord))

@@ -273,7 +273,8 @@ cdef int stream(Operation send, Spans local, uint64_t receive_id, size_t start, 
     """Send part of a message as DATA frames, striped over the peer's links."""
     cdef Link link, first = send.peer.link
     cdef list links = [link for link in send.peer.links if link is first or (
-        link.carries_bulk and link.transport is first.transport and link.interface != first.interface and not link.failure)]
+        link.carries_bulk and link.transport is first.transport and link.interface != first.interface
+        and not link.failure)]
     cdef size_t stripes = len(links) * ((end - start) // (len(links) * STRIPE) + 1)
     cdef size_t stripe = LARGEST_FRAME if len(links) == 1 else (end - start + stripes - 1) // stripes
     cdef Py_ssize_t turn = 0

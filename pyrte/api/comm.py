@@ -235,9 +235,14 @@ class Intracomm(Comm):
         return children
 
     def Spawn_multiple(
-        self, command: Sequence[str], args: Sequence[Sequence[str]] | None = None, maxprocs: Sequence[int] | int | None = None,
-        info: Sequence[Info] | Info = INFO_NULL, root: int = 0, errcodes: list[list[int]] | None = None,
-    ) -> Intercomm:  # fmt: skip
+        self,
+        command: Sequence[str],
+        args: Sequence[Sequence[str]] | None = None,
+        maxprocs: Sequence[int] | int | None = None,
+        info: Sequence[Info] | Info = INFO_NULL,
+        root: int = 0,
+        errcodes: list[list[int]] | None = None,
+    ) -> Intercomm:
         state, counts = dynamic.spawn(self._live(), root, command, args, maxprocs, info)
         if errcodes is not None:
             errcodes[:] = [[error_classes.SUCCESS] * count for count in counts]

@@ -31,7 +31,7 @@ class Op(engine.Handle):
 
     @classmethod
     def Create(cls, function: Callable[[Any, Any, Any], Any], commute: bool = False) -> Op:
-        """`function(a, b, datatype)` leaves a op b in the buffer b; for objects, datatype is None and it returns that."""
+        """`function(a, b, datatype)` leaves a op b in the buffer b; for objects it gets no datatype and returns it."""
         return cls._of(engine.Operator(0, function, commute))
 
     def Free(self) -> None:

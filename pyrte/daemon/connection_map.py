@@ -76,7 +76,8 @@ def _summary(job: JobMap, entries: list[Entry]) -> list[str]:
         sources = _short(compress(dict.fromkeys(job.node_of(entry.source)["hostname"] for entry in group)))
         targets = _short(compress(sorted({entry.hostname for entry in group}, key=lambda name: (len(name), name))))
         lines.append(
-            f"ranks {_ranks(entry.source for entry in group)} on {sources} -> ranks {_ranks(entry.rank for entry in group)}"
+            f"ranks {_ranks(entry.source for entry in group)} on {sources} -> "
+            f"ranks {_ranks(entry.rank for entry in group)}"
             f"{f' of job {group[0].job}' if group[0].job else ''} on {targets} via {group[0].path} "
             f"({len(group)} {group[0].state}, {amount(sum(entry.bytes_sent for entry in group))})"
         )

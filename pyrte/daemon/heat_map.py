@@ -72,7 +72,8 @@ def page(job: JobMap, entries: list[Entry], command: list[str], summary: list[st
         sides = "".join(f'<th rowspan="{own[index][1]}">{own[index][0]}</th>' for own in headings if index in own)
         rows.append(sides + "".join(cell(source, target) for target in cells))
     key = "".join(
-        f'<span class="key" style="{_colour(share)};color:{"white" if share > 0.5 else "inherit"}">{amount((most + 1) ** share - 1)}</span>'
+        f'<span class="key" style="{_colour(share)};color:{"white" if share > 0.5 else "inherit"}">'
+        f"{amount((most + 1) ** share - 1)}</span>"
         for share in (0.25, 0.5, 0.75, 1)
     )
     return f"""<!doctype html>

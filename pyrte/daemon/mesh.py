@@ -29,7 +29,7 @@ def key_pair(secret: bytes, index: int) -> tuple[bytes, bytes]:
 
 
 def derived_ports(salt: str, index: int) -> list[int]:
-    """Where a daemon listens when nobody can be told: the first of these that is free. All lie below the ephemeral ones."""
+    """Where a daemon listens when nobody can be told: the first free one of these, all below ephemeral ports."""
     digest = hashlib.blake2b(f"{salt} {index}".encode(), digest_size=24).digest()
     return [20000 + int.from_bytes(digest[start : start + 2], "big") % 12000 for start in range(0, 24, 2)]
 

@@ -54,7 +54,7 @@ class Policy:
         elif first not in ("slot", ""):
             self.level = _level(first, "--map-by", "slot, node, ppr:N:level, ")
         self.threads = self.level == Locality.HWTHREAD
-        for word in (part for word in words for part in word.split(",")):
+        for word in ",".join(words).split(",") if words else ():
             if word.startswith("pe="):
                 self.width = _number(word[3:], "PE=n")
             elif word == "span":

@@ -28,7 +28,8 @@ def _checksum(text: str) -> str:
 def format_name(port: str, contact: Contact) -> str:
     """It holds no secret: whoever uses it must still prove to be this user."""
     addresses = ",".join(f"{address}@{speed}" for _, address, _, speed in contact["addresses"])
-    body = f"pyrte/{port}/{contact['id']}/{contact['node']}/{contact['port']}/{addresses}/{contact['hostname'].replace('/', '')}"
+    hostname = contact["hostname"].replace("/", "")
+    body = f"pyrte/{port}/{contact['id']}/{contact['node']}/{contact['port']}/{addresses}/{hostname}"
     return f"{body}/{_checksum(body)}"
 
 
