@@ -179,6 +179,7 @@ def test_files_as_people_type_them(topology, typed):
             "file.txt:2: slot=0:4 cannot be met: a has 4 cores in that package",
         ),
         ("--host a --rankfile", "rank 0=b slot=0\n", 'file.txt:1: unknown host "b"'),
+        ("--placement", "", "file.txt names no node"),
         ("--placement", "n1 swich=a\n", 'file.txt:1: expected switch=NAME, cu=NAME or boards=N, found "swich=a"'),
         ("--placement", "n[1-2] cu=a\nn2 cu=b\n", "file.txt:2: n2 has cu=b here, but cu=a above"),
     ],

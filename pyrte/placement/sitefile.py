@@ -36,7 +36,10 @@ def parse(lines: Iterable[tuple[str, list[str]]]) -> Places:
 
 
 def read(path: str) -> Places:
-    return parse(read_lines(path))
+    places = parse(read_lines(path))
+    if not places:
+        raise PyrteError(f"{path} names no node")
+    return places
 
 
 def apply(places: Places, record: NodeRecord, *aliases: str, packages: int = 0) -> None:
