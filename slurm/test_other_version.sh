@@ -10,7 +10,8 @@ root=$(mktemp -d -p /var/tmp)
 trap 'rm -rf --one-file-system "$root"' EXIT
 chmod 755 "$root"
 
-debootstrap --variant=minbase "$release" "$root" ${MIRROR:+"$MIRROR"} > /dev/null
+# An old debootstrap does not know a new release by name, but the script for sid fits them all.
+debootstrap --variant=minbase "$release" "$root" "${MIRROR:-}" sid > /dev/null
 mkdir "$root/pyrte" "$root/old"
 tar -c --exclude '*.so' --exclude __pycache__ ./*.md LICENSE pyproject.toml setup.py examples ext pyrte slurm tests |
     tar -x -C "$root/pyrte"
