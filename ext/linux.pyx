@@ -8,6 +8,13 @@ cdef extern from "<sys/prctl.h>":
     enum: PR_SET_PDEATHSIG, PR_SET_PTRACER
     int prctl(int, unsigned long, unsigned long, unsigned long, unsigned long)
 
+cdef extern from "<sys/syscall.h>":
+    enum: SYS_memfd_create
+    long syscall(long, ...)
+
+cdef extern from "<linux/memfd.h>":
+    enum: MFD_CLOEXEC
+
 cdef extern from "<netinet/in.h>":
     enum: AF_INET, AF_INET6
     struct sockaddr:
@@ -29,6 +36,15 @@ cdef extern from "<ifaddrs.h>":
         sockaddr* ifa_netmask
     int getifaddrs(ifaddrs**)
     void freeifaddrs(ifaddrs*)
+
+
+def memory_file(str name):
+    """os.memfd_create, which Pythons that were built for an old C library, like conda's, do not have."""
+    cdef bytes text = name.encode()
+    cdef long fd = syscall(SYS_memfd_create, <char*>text, <int>MFD_CLOEXEC)
+    if fd < 0:
+        PyErr_SetFromErrno(OSError)
+    return fd
 
 
 def die_with_parent(int signal):

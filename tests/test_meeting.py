@@ -122,6 +122,7 @@ def test_jobs_on_disjoint_cpus_and_under_other_host_names(lab):
         check_peers(inter)
         assert pyrte.Locality.HWTHREAD not in pyrte.peer(0, inter).overlap
         assert pyrte.peer(0, inter).hostname != os.uname().nodename
+        inter.Disconnect()  # a job that has ended cannot say where its ranks ran
 
     cpus = sorted(os.sched_getaffinity(0))
     require(len(cpus) > 1 and os.geteuid() == 0, "needs root and two CPUs")

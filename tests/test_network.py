@@ -53,6 +53,8 @@ def exchange(comm):
     if "preconnect" in sys.argv:
         pyrte.preconnect()
         assert {(path.state, path.bytes_sent) for path in pyrte.connections()} <= {("connected", 0), ("failed", 0)}
+    if "first" in sys.argv and comm.rank:
+        comm.Probe(0)  # only the rank that dials finds out which paths fail
     requests = [comm.Isend(bytes([comm.rank]) * 3_000_000, rank) for rank in range(comm.size)]
     for rank in range(comm.size):
         comm.Recv(received := bytearray(3_000_000), rank)
@@ -98,7 +100,7 @@ def test_two_networks_both_carry_bytes(lab, cluster):
 @pytest.mark.parametrize("working", [True, False])
 def test_infiniband_comes_first_and_ethernet_takes_over(lab, cluster, working):
     with second_network(cluster, "ib0", working=working, infiniband=True):
-        job = cluster.srun(lab, "-N2 --mpi=pmi2", "--show-connections", exchange)
+        job = cluster.srun(lab, "-N2 --mpi=pmi2", "--show-connections", exchange, "first")
         paths = paths_to_the_last_rank(job)
     assert paths == ([("tcp", "ib0", "used")] if working else [("tcp", "eth0", "used"), ("tcp", "ib0", "failed")])
     assert working or "tcp ib0 failed from rank 0 to rank 1: 10.78.0.2: no answer" in job.result().stderr

@@ -7,6 +7,7 @@ import resource
 import signal
 
 from pyrte._engine import Segment
+from pyrte._linux import memory_file
 from pyrte.daemon.reply import Reply
 from pyrte.daemon.setup import ALONE, LAUNCHED
 from pyrte.errors import PyrteError
@@ -71,7 +72,7 @@ class LocalJob:
         self.crowded = sum(sharing.values()) > self.daemon.jobs.cpus.bit_count() or any(
             count > cpus.bit_count() for cpus, count in sharing.items()
         )
-        segment = os.memfd_create(f"pyrte-{self.map.jobid:08x}")
+        segment = memory_file(f"pyrte-{self.map.jobid:08x}")
         os.fchmod(segment, 0o600)
         try:
             Segment(os.dup(segment), len(placed))  # the ranks have the same limits, and must all decide alike

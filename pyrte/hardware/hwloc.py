@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from pyrte._linux import memory_file
 from pyrte.errors import PyrteError
 
 TYPES = ("package", "l3cache", "l2cache", "l1cache", "core", "pu", "numa")
@@ -34,7 +35,7 @@ class Query:
     def _start(self, questions: str) -> None:
         assert self._program is not None
         # Files rather than pipes: neither side can block, however large the machine.
-        self._files = [os.memfd_create("hwloc") for _ in range(3)]
+        self._files = [memory_file("hwloc") for _ in range(3)]
         os.pwrite(self._files[0], questions.encode(), 0)
         source = [] if self._source is None else ["--input", self._source]
         # Looking for devices, and running CPUID on every CPU, take long and add nothing to what Linux tells.

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from pyrte import slurm
+from pyrte._linux import memory_file
 from pyrte.daemon.setup import LAUNCHED, Setup
 from pyrte.errors import PyrteError
 from pyrte.hardware.network import local_addresses
@@ -125,7 +126,7 @@ def _start_with_srun(daemon: Daemon, port: int) -> None:
 
 
 def _run(daemon: Daemon, command: list[str], orders: dict[str, Any], where: str, environment: dict[str, str]) -> None:
-    with open(os.memfd_create("orders"), "w+b") as stdin:
+    with open(memory_file("orders"), "w+b") as stdin:
         stdin.write(encode(orders))
         stdin.seek(0)
         try:  # in a session of its own, so that Ctrl-C reaches the ranks by way of the daemons

@@ -33,6 +33,7 @@ class Loop:
         self._readers: dict[int, Action] = {}
         self._writers: dict[int, Action] = {}
         self._timers: list[Timer] = []
+        self._sweep_at = 0
         self._signal_actions: dict[int, Callable[[int], object]] = {}
         self._signal_pipe = -1
         self.running = True
@@ -60,6 +61,9 @@ class Loop:
 
     def after(self, seconds: float, action: Action) -> Timer:
         timer = Timer(time.monotonic() + seconds, action)
+        if len(self._timers) > self._sweep_at:  # most are cancelled long before they are due
+            self._timers[:] = sorted(own for own in self._timers if own.action is not None)
+            self._sweep_at = 2 * len(self._timers) + 64
         heapq.heappush(self._timers, timer)
         return timer
 
