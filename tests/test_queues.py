@@ -17,9 +17,8 @@ def stress(folder, header, queue):
     require("tsan" not in built.stderr, "needs ThreadSanitizer's library")
     assert built.returncode == 0, built.stderr
     command = ["setarch", "--addr-no-randomize", folder / "stress", queue]  # older sanitizers need fixed addresses
-    return subprocess.run(
-        command, env=os.environ | {"TSAN_OPTIONS": "halt_on_error=1"}, capture_output=True, text=True, timeout=100
-    )
+    environment = os.environ | {"TSAN_OPTIONS": "halt_on_error=1", "LD_PRELOAD": ""}  # it cannot join another sanitizer
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=100)
 
 
 @pytest.mark.parametrize("queue", ["ring", "inbox"])
