@@ -94,7 +94,9 @@ def _execute(program: Program, ticket: str, order: dict[str, Any]) -> NoReturn:
 def _run(program: Program) -> None:
     _launcher_main.append(sys.modules["__main__"])
     main = sys.modules["__main__"] = type(sys)("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        vars(main).update(__annotations__={})
     target = program.target
     is_file = program.kind == "script" and not os.path.isdir(target) and not target.endswith((".zip", ".pyz"))
     home = {"code": "", "module": os.getcwd()}.get(program.kind, os.path.abspath(target))
@@ -107,7 +109,9 @@ def _run(program: Program) -> None:
     if program.kind == "code":
         exec(compile(target, "<string>", "exec", dont_inherit=True), vars(main))
     elif is_file:
-        vars(main).update(__file__=home, __cached__=None, __loader__=SourceFileLoader("__main__", home))
+        vars(main).update(__file__=home, __loader__=SourceFileLoader("__main__", home))
+        if sys.version_info < (3, 15):
+            vars(main).update(__cached__=None)
         with open(home, "rb") as file:
             code = compile(file.read(), home, "exec", dont_inherit=True)
         exec(code, vars(main))
