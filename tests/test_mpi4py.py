@@ -37,10 +37,9 @@ def test_without_mpi4py_a_stand_in_comes_along(lab):
         "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; "
         "print(mpi4py.__file__, mpi4py.get_config(), MPI.Is_initialized())"
     )
-    package = os.path.dirname(MPI.__file__)
-    job = lab.start(
-        sys.executable, "-S", "-m", "pyrte", "-n", 1, "-c", code, env={"PYTHONPATH": os.path.dirname(package)}
-    )
+    package = lab.folder / "pyrte"
+    package.symlink_to(os.path.dirname(MPI.__file__))  # without the packages that are installed beside it
+    job = lab.start(sys.executable, "-S", "-m", "pyrte", "-n", 1, "-c", code)
     assert job.succeed().stdout == f"{package}/compat/standin.py {{}} False\n"
 
 

@@ -125,6 +125,7 @@ cdef TcpLink new_tcp_link(Peer peer, str interface):
     cdef TcpLink link = TcpLink.__new__(TcpLink)
     link.fd = -1
     link.attach(peer, "tcp", interface)
+    link.roomy_limit = LARGEST_EAGER // 2
     return link
 
 
