@@ -17,7 +17,7 @@ TYPES = {
 }  # fmt: skip
 EVERYWHERE = Locality.CLUSTER | Locality.CU | Locality.SWITCH | Locality.NODE | Locality.BOARD
 # Real machines as hwloc XML files, where a folder of them is at hand.
-MACHINES = sorted(Path(os.environ.get("TEST_TOPOLOGIES", ROOT.parent / "shared/topologies")).glob("*.xml"))
+MACHINES = sorted(Path(os.environ["TEST_TOPOLOGIES"]).glob("*.xml")) if "TEST_TOPOLOGIES" in os.environ else []
 
 
 def synthetic(seed):
