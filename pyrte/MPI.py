@@ -19,7 +19,7 @@ from pyrte._engine import (
     Wtime,
     buffer,
     pickle,
-)  # fmt: skip
+)
 from pyrte.api import datatype as _datatype
 from pyrte.api import environment as _environment
 from pyrte.api import unsupported as _unsupported
@@ -56,7 +56,7 @@ from pyrte.api.environment import (
     Unpublish_name,
     Wtick,
     get_vendor,
-)  # fmt: skip
+)
 from pyrte.api.errhandler import (
     ERRHANDLER_NULL,
     ERRORS_ABORT,
@@ -71,7 +71,7 @@ from pyrte.api.errhandler import (
     Remove_error_class,
     Remove_error_code,
     Remove_error_string,
-)  # fmt: skip
+)
 from pyrte.api.group import GROUP_EMPTY, GROUP_NULL, Group
 from pyrte.api.info import INFO_ENV, INFO_NULL, Info
 from pyrte.api.named_types import *
@@ -92,7 +92,7 @@ from pyrte.api.op import (
     REPLACE,
     SUM,
     Op,
-)  # fmt: skip
+)
 from pyrte.api.topologies import Cartcomm, Compute_dims, Distgraphcomm, Graphcomm, Topocomm
 from pyrte.api.unsupported import File, Grequest, Session
 from pyrte.api.window import WIN_NULL, Win

@@ -94,6 +94,7 @@ def check_peers(inter):
         assert (pyrte.Locality.NODE in peer.locality) == (peer.node_id == own.node_id) == near
         assert not near or peer.locality == pyrte.Topology.load().locality(own.cpuset, peer.cpuset)
         assert {path.transport for path in pyrte.connections(inter) if path.rank == rank} == {"sm" if near else "tcp"}
+    inter.Barrier()  # a job that has ended cannot say where its ranks ran
 
 
 def three_jobs(comm, role):
@@ -122,7 +123,7 @@ def test_jobs_on_disjoint_cpus_and_under_other_host_names(lab):
         check_peers(inter)
         assert pyrte.Locality.HWTHREAD not in pyrte.peer(0, inter).overlap
         assert pyrte.peer(0, inter).hostname != os.uname().nodename
-        inter.Disconnect()  # a job that has ended cannot say where its ranks ran
+        inter.Disconnect()
 
     cpus = sorted(os.sched_getaffinity(0))
     require(len(cpus) > 1 and os.geteuid() == 0, "needs root and two CPUs")

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import ROOT, require_programs
+from harness import require_programs
 
 from pyrte import CpuSet, Locality, PyrteError, Topology
 from pyrte.hardware import sysfs

@@ -23,8 +23,6 @@ cdef class FabricLink(Link):
     cdef size_t write(self, const Header* header, const char* payload, size_t written) except? 0:
         cdef size_t length, total = HEADER_SIZE + frame_size(header)
         if not self.connected and self.deadline and not self.reported:
-            if self.interrupted():
-                self.route.error, self.probed = 0, False
             self.probed = self.probed or self.transmit(NULL, NULL, 0, 0)
             self.connected = self.probed and not self.route.in_flight and not self.route.error
         while self.connected and written < total and not self.route.error:
@@ -45,13 +43,8 @@ cdef class FabricLink(Link):
             fill_record(<char*>(record + 1), length, header, payload, written)
         return fabric.submit(fabric.endpoint, &self.route, sizeof(FabricRecord) + length, length == 0)
 
-    cdef bint interrupted(self) noexcept:
-        """A provider may drop a connection that is still being made, and the first message with it."""
-        return not self.connected and self.route.error == ENOTCONN
-
     cdef int check(self) except -1:
-        cdef bint failed = self.route.error != 0 and not self.interrupted()
-        if not self.reported and (failed or (not self.connected and 0 < self.deadline < now())):
+        if not self.reported and (self.route.error or (not self.connected and 0 < self.deadline < now())):
             self.reported = True
             report(self, strerror(self.route.error).decode() if self.route.error else "no answer")
         return 0

@@ -257,3 +257,35 @@ cdef Link route(Peer peer):
         link = tcp_link(peer)
     peer.link = link
     return link
+
+
+@cython.final
+@cython.internal
+cdef class LinkEvent(Chore):
+    """Tells the runtime that a link needs setting up, or has broken."""
+
+    cdef Link link
+    cdef str reason
+
+    cdef int run(self) except -1:
+        if self.reason is None:
+            runtime.paths.dial(self.link.peer, self.link)
+        else:
+            runtime.paths.link_broke(self.link.peer, self.link, self.reason)
+        return 0
+
+
+cdef int report(Link link, str reason) except -1:
+    cdef LinkEvent event = LinkEvent.__new__(LinkEvent)
+    event.link, event.reason = link, reason
+    defer(event)
+    return 0
+
+
+cdef int link_broke(Link link, str reason) except -1:
+    """Stop using a link. Operations stay as they are: the runtime will learn whether the peer died, and how."""
+    link.room = 0
+    link.remaining = <size_t>-1  # drops whatever else was read
+    if type(link) is TcpLink:
+        link.close()
+    return report(link, reason)

@@ -57,7 +57,7 @@ cdef class Peer:
     cdef readonly Job job
     cdef readonly Link link  # carries every frame whose order matters
     cdef readonly list links  # all, with those that only receive or carry bulk data
-    cdef readonly bint awaits_farewell
+    cdef bint awaits_farewell
     cdef SharedLink shared
     cdef FabricLink fabric
     cdef size_t backlog  # bytes sent eagerly that it has not yet matched

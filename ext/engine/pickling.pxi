@@ -234,20 +234,6 @@ cdef class Pickled(Data):
         return unpickle(head.address + start, max(head.size, start) - start, self.parts[1::2])
 
 
-cdef extern from "Python.h":
-    int PyGC_Enable()
-    int PyGC_Disable()
-
-
-cdef list new_list():
-    """An empty list, made without a chance for finalizers to run."""
-    cdef bint was_enabled = PyGC_Disable()
-    cdef list result = []
-    if was_enabled:
-        PyGC_Enable()
-    return result
-
-
 cdef inline bytes length_field(uint64_t size):
     return (<char*>&size)[:8]
 

@@ -17,12 +17,12 @@ from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from fabric cimport Fabric, Route
-from libc.errno cimport EAGAIN, EINTR, ENOTCONN, errno
+from libc.errno cimport EAGAIN, EINTR, errno
 from libc.math cimport INFINITY, NAN, copysign, fabs, frexp, ldexp, rint
 from libc.stdint cimport (
     int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t,
 )
-from libc.stdlib cimport calloc, free, malloc, realloc
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcmp, memcpy, memmove, memset, strerror
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap
 from posix.stdlib cimport posix_memalign
@@ -40,6 +40,8 @@ from pyrte.errors import MPIError
 cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(PyObject*)
     PyObject** items_of "PySequence_Fast_ITEMS"(object)
+    int PyGC_Enable()
+    int PyGC_Disable()
     bint PyUnicode_IS_ASCII(object)
     const char* PyUnicode_AsUTF8AndSize(object, Py_ssize_t*) except NULL
 
@@ -173,3 +175,12 @@ def Wtime():
 
 def memory_barrier():
     shared_fence()
+
+
+cdef list new_list():
+    """An empty list, made without a chance for finalizers to run."""
+    cdef bint was_enabled = PyGC_Disable()
+    cdef list result = []
+    if was_enabled:
+        PyGC_Enable()
+    return result

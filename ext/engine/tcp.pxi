@@ -129,29 +129,6 @@ cdef TcpLink new_tcp_link(Peer peer, str interface):
     return link
 
 
-@cython.final
-@cython.internal
-cdef class LinkEvent(Chore):
-    """Tells the runtime that a link needs setting up, or has broken."""
-
-    cdef Link link
-    cdef str reason
-
-    cdef int run(self) except -1:
-        if self.reason is None:
-            runtime.paths.dial(self.link.peer, self.link)
-        else:
-            runtime.paths.link_broke(self.link.peer, self.link, self.reason)
-        return 0
-
-
-cdef int report(Link link, str reason) except -1:
-    cdef LinkEvent event = LinkEvent.__new__(LinkEvent)
-    event.link, event.reason = link, reason
-    defer(event)
-    return 0
-
-
 cdef Link tcp_link(Peer peer):
     for link in peer.links:
         if type(link) is TcpLink:
@@ -159,15 +136,6 @@ cdef Link tcp_link(Peer peer):
     link = new_tcp_link(peer, "")
     report(link, None)
     return link
-
-
-cdef int link_broke(Link link, str reason) except -1:
-    """Stop using a link. Operations stay as they are: the runtime will learn whether the peer died, and how."""
-    link.room = 0
-    link.remaining = <size_t>-1  # drops whatever else was read
-    if type(link) is TcpLink:
-        link.close()
-    return report(link, reason)
 
 
 def adopt_socket(uint64_t name, int fd, str interface):

@@ -73,9 +73,11 @@ class Paths:
             reasons = [f"{kind} failed: {why}" for kind, _, why in self.failures.get(peer.name, ())]
             why = "".join(f"; {reason}" for reason in (*reasons, self.why_not_fabric(peer.job)) if reason)
             allowed = ",".join(rank.options.transports)
-            rank.fail(
-                1, f"has no path to {peer} on {_host_of(peer)}: none of --transports {allowed} reaches there{why}"
-            )
+            text = f"has no path to {peer} on {_host_of(peer)}: none of --transports {allowed} reaches there{why}"
+            if rank.finished:  # the peer may have closed its endpoint because the job is over, which the daemon knows
+                rank.send("link_broke", peer.name, text)
+            else:
+                rank.fail(1, text)
 
     def _aim(self, peer: engine.Peer, link: engine.Link, entry: Any) -> None:
         options = self._rank.options
