@@ -313,12 +313,14 @@ def test_spawn_needs_no_new_step(lab, cluster):
 def test_children_take_free_slots_and_give_them_back(lab, cluster):
     def program(comm):
         if parent := MPI.Comm.Get_parent():
-            return check_peers(parent)
+            check_peers(parent)
+            return parent.Disconnect()
         assert comm.Get_attr(MPI.UNIVERSE_SIZE) == 4
         for count, hosts in ((3, ["n1", "n2", "n2"]), (5, ["n1", "n1", "n2", "n2", "n2"])):
             children = comm.Spawn(sys.executable, [__file__], count)
             assert [pyrte.peer(rank, children).hostname for rank in range(count)] == hosts
             check_peers(children)
+            children.Disconnect()  # or they would stay until this rank has taken in their last messages
             time.sleep(1.5)
         return None
 
