@@ -1,5 +1,6 @@
 """Never a hang, and nothing left behind."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -235,7 +236,8 @@ def test_sigkill_leaves_nothing(lab, victims):
     with open(f"/proc/{job.pid}/task/{job.pid}/children") as children:
         nursery = int(children.read())
     for pid in {"launcher": [job.pid], "nursery": [nursery], "all": sorted(lab.processes(), reverse=True)}[victims]:
-        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):  # the first deaths already end the others
+            os.kill(pid, signal.SIGKILL)
     assert job.result(10).returncode
     eventually(lambda: not lab.processes(), 5)
     assert set(os.listdir("/dev/shm")) <= before and os.listdir(lab.folder / "tmp") == []
