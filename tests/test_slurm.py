@@ -222,7 +222,10 @@ def test_a_failing_rank_ends_plain_python_too(lab, cluster, how):
     script = lab.script(misbehave, how)
     script.write_text(script.read_text().replace("from mpi4py", "from pyrte"))
     result = cluster.start(lab, "srun", "-N3", "-n4", "-m", "cyclic", sys.executable, script).result(20)
-    assert result.returncode and "pyrte: rank 1 on n2 " in result.stderr
+    reports = ["pyrte: rank 1 on n2 "]
+    if "kill" in how:  # Slurm kills a node's daemon with its last task, sometimes before it has reported
+        reports.append("pyrte: lost n2: its daemon has died; it ran rank 1\n")
+    assert result.returncode and any(report in result.stderr for report in reports), result.stderr
 
 
 def ready(job, ranks):
