@@ -11,6 +11,8 @@
 #define shared_publish(word, value) atomic_store_explicit(ATOMIC(word), value, memory_order_release)
 #define shared_exchange(word, value) atomic_exchange(ATOMIC(word), value)
 #define shared_add(word, value) atomic_fetch_add(ATOMIC(word), value)
+#define shared_or(word, value) atomic_fetch_or(ATOMIC(word), value)
+#define shared_and(word, value) atomic_fetch_and(ATOMIC(word), value)
 #define shared_fence() atomic_thread_fence(memory_order_seq_cst)
 
 static inline int shared_replace(uint64_t *word, uint64_t expected, uint64_t value)

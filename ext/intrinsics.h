@@ -18,6 +18,16 @@ static inline void cpu_relax(void)
 #endif
 }
 
+/* Starts to take a cache line from the other CPUs. Without a flag for the whole build, GCC would only read it. */
+static inline void prefetch_to_write(const void *address)
+{
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 /* For part of a message that is larger than the caches: spares reading the target before overwriting it. */
 static inline void copy_past_cache(char *target, const char *source, size_t size)
 {

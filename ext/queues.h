@@ -58,6 +58,14 @@ static inline char *ring_reserve(ring *r, size_t *length)
     return (char *)(ring_at(r, r->position) + 1);
 }
 
+/* Whether the reader has got as far as `position`. */
+static inline int ring_consumed(ring *r, uint64_t position)
+{
+    if (r->consumed_seen < position) /* pairs with the store in ring_consume */
+        r->consumed_seen = atomic_load_explicit(r->consumed, memory_order_acquire);
+    return r->consumed_seen >= position;
+}
+
 static inline void ring_publish(ring *r, size_t length, size_t padding)
 {
     ring_record *record = ring_at(r, r->position);
@@ -74,6 +82,7 @@ static inline void ring_publish(ring *r, size_t length, size_t padding)
     record->length = (uint16_t)length;
     record->padding = (uint16_t)padding;
     atomic_store_explicit(&record->stamp, stamp, memory_order_release);
+    __builtin_prefetch(ring_at(r, r->position + lines_for(sizeof(ring_record) + length))); /* for the next look */
 }
 
 static inline int ring_ready(const ring *r)

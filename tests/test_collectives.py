@@ -99,6 +99,46 @@ def test_every_collective(comm):
     check_order_and_bits(comm)
 
 
+@on_ranks(2, 5, transports=("sm", "tcp"))
+def test_large_collectives_in_place_and_with_gaps(comm):
+    """Items of 24 bytes straddle every boundary between slices, cells and packets."""
+    ranks, me, count = range(comm.size), comm.rank, 50_003
+    triple = MPI.LONG.Create_contiguous(3).Commit()
+    spaced = triple.Create_resized(0, 32).Commit()
+    everyone = np.array([values(rank, 4 * count).reshape(-1, 4) for rank in ranks])
+    for blocking in (True, False):
+
+        def check(name, data, expected, *arguments, blocking=blocking):
+            expected = np.concatenate([expected[..., :3], data[..., 3:]], axis=-1)
+            buffers = [[data, spaced]] if name == "Bcast" else [MPI.IN_PLACE, [data, spaced]]
+            result = getattr(comm, name if blocking else "I" + name.lower())(*buffers, *arguments)
+            assert (blocking or result.Wait()) and (data == expected).all(), name
+
+        check("Bcast", everyone[me].copy(), everyone[1], 1)
+        check("Allreduce", everyone[me].copy(), everyone.sum(0))
+        check("Scan", everyone[me].copy(), everyone[: me + 1].max(0), MPI.MAX)
+        check("Allgather", everyone * (np.arange(comm.size) == me)[:, None, None], everyone)
+    shares = [count * rank // sum(ranks) for rank in ranks]  # the first is empty
+    data = everyone[me, : sum(shares), :3].copy()
+    comm.Reduce_scatter(MPI.IN_PLACE, [data, triple], shares)
+    assert (data[: shares[me]] == everyone.sum(0)[sum(shares[:me]) :][: shares[me], :3]).all()
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("call", ["Bcast(a)", "Allreduce(MPI.IN_PLACE, a)"])
+@pytest.mark.parametrize("sizes", [(3 << 17, 6 << 17), (6 << 17, 3 << 17)])
+def test_sizes_that_differ_by_whole_slices_are_an_error(lab, ranks, call, sizes):
+    code = f"""
+        from mpi4py import MPI
+        a = bytearray({sizes}[MPI.COMM_WORLD.rank > 0])
+        MPI.COMM_WORLD.{call}
+        MPI.COMM_WORLD.Barrier()
+    """
+    result = lab.pyrte("-n", ranks, lab.script(code)).result()
+    report = result.stderr.partition("ranks disagree")[2]
+    assert result.returncode == 1 and any(f"{size} bytes" in report for size in sizes), result.stderr
+
+
 @on_ranks(2, 5, 33)
 def test_small_collectives_that_repeat(comm):
     """They move to a faster path after a few calls, which must give the same bits, and give way to large values."""

@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 import pytest
+from harness import ALL_TRANSPORTS, on_ranks
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -130,3 +131,27 @@ def test_located_extremes_prefer_the_lower_index():
     left, right = np.array([(1, 7), (5, 9), (3, 1)], pair), np.array([(2, 8), (5, 2), (3, 4)], pair)
     MPI.MAXLOC.Reduce_local([left, MPI.DOUBLE_INT], [right, MPI.DOUBLE_INT])
     assert right.tolist() == [(2, 8), (5, 2), (3, 1)]
+
+
+@on_ranks(2, transports=ALL_TRANSPORTS)
+def test_long_messages_with_gaps(comm):
+    """They are packed and unpacked in pieces, which begin and end in the middle of runs and items."""
+    draw, other = np.random.default_rng(3), 1 - comm.rank
+    for runs, count in ((1, 9), (1, 400_000), (3, 1000), (700, 2), (700, 300)):
+        lengths, gaps = draw.integers(1, 24, (2, runs))
+        starts = np.cumsum(lengths + gaps) - lengths
+        blocks = MPI.BYTE.Create_indexed(lengths, starts).Create_resized(0, extent := starts[-1] + 30)
+        datatype = (blocks.Create_vector(count, 1, 1) if runs == 1 else blocks.Create_contiguous(count)).Commit()
+        inside = np.zeros((count, extent), bool)
+        for start, length in zip(starts, lengths, strict=True):
+            inside[:, start : start + length] = True
+        data = draw.integers(1, 256, (2, count, extent), "u1")
+        for early in (True, False):
+            received = np.zeros_like(data[0])
+            request = (
+                comm.Irecv([received, 1, datatype], other) if early else comm.Isend([data[other], 1, datatype], other)
+            )
+            comm.Barrier()
+            comm.Send([data[other], 1, datatype], other) if early else comm.Recv([received, 1, datatype], other)
+            request.Wait()
+            assert (received == data[comm.rank] * inside).all()

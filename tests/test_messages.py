@@ -227,6 +227,23 @@ def test_a_finalizer_may_communicate(comm):
         assert comm.recv(tag=1) == "gone"
 
 
+@on_ranks(4)
+def test_messages_stay_whole_while_a_stalled_rank_has_the_shared_cells(comm):
+    sizes = [random.Random(turn).choice((40, 900, 3000, 32_768, 33_000, 64_000)) for turn in range(400)]
+    if comm.rank == 3:
+        comm.Recv(bytearray(), 0, 1)  # meanwhile all the rest arrives unmatched
+        for turn, source in ((turn, source) for turn in reversed(range(400)) for source in range(3)):
+            comm.Recv(received := bytearray(sizes[turn]), source, 2 + turn)
+            assert received == content(sizes[turn], source, turn)
+        return
+    for turn, size in enumerate(sizes):
+        comm.Send(content(size, comm.rank, turn), 3, 2 + turn)
+        comm.Sendrecv_replace(passed := bytearray(content(size, comm.rank)), (comm.rank + 1) % 3, recvtag=0)
+        assert passed == content(size, (comm.rank - 1) % 3)
+    if comm.rank == 0:
+        comm.Send(b"", 3, 1)
+
+
 @on_ranks(20)
 def test_more_busy_senders_than_rings(comm):
     if comm.rank:

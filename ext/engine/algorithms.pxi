@@ -3,29 +3,42 @@
 
 cdef enum:
     SHARE_OUT_FROM = 32 * KiB  # per rank: from here each rank reduces a slice of its own
-    SLICE = 512 * KiB  # reduced while it is still in the cache
+    NETWORK_SLICE = 512 * KiB
     EXCHANGE_WINDOW = 64
     SMALL_BLOCK = 4 * KiB
 
 
-cdef inline int radix_for(Team team, Data data) noexcept:
+cdef inline int radix_for(Team team, Data data, bint combining) noexcept:
     """The fan-out of a tree. Every member must arrive at the same one, whether it knows the size yet or not."""
-    cdef bint small = type(data) is Pickled or data.size <= EAGER_LIMIT
+    # On a node, a broadcast of any size is written once for all of its readers.
+    cdef bint small = type(data) is Pickled or data.size <= EAGER_LIMIT or (team.on_node and not combining)
     # On a crowded node each level of a tree costs a round of the scheduler. A board combines in a row too.
     if team.crowded or (small and team.on_node and team.size <= BOARD_RANKS):
         return max(team.size, 2)
     return (8 if team.on_node else 4) if small else 2
 
 
-@cython.cdivision(True)
 cdef int team_bcast(Schedule s, Team team, Data data) except -1:
-    cdef int64_t digit, reach = 1, radix = radix_for(team, data)
+    cdef size_t start = 0
+    if not (s.exact and team.on_node and team.size > 2 and data.size > SLICE):
+        return pass_down(s, team, data)
+    while start < data.size:
+        pass_down(s, team, slice_of(data, start, SLICE))
+        start += SLICE
+    return 0 if team.index == team.leader else s.unpack(data)
+
+
+@cython.cdivision(True)
+cdef int pass_down(Schedule s, Team team, Data data) except -1:
+    cdef int64_t digit, reach = 1, radix = radix_for(team, data, False)
     cdef int me = (team.index - team.leader + team.size) % team.size
     while reach < team.size and me % (reach * radix) == 0:
         reach *= radix
     if me:
         s.receive(data, team.member((me - me % (reach * radix) + team.leader) % team.size))
         s.wait()
+    if reach > 1 and team.size > 2:
+        data = for_many(data)
     while reach > 1:
         reach //= radix
         for digit in range(1, min(radix, (team.size - me + reach - 1) // reach)):
@@ -36,18 +49,14 @@ cdef int team_bcast(Schedule s, Team team, Data data) except -1:
 @cython.cdivision(True)
 cdef Data team_reduce(Schedule s, Team team, Data mine, Data target):
     """Reduce to the team's leader. Returns where the partial result is: `mine`, or `target` if given."""
-    cdef int64_t digit, reach = 1, radix = radix_for(team, mine)
+    cdef int64_t digit, reach = 1, radix = radix_for(team, mine, True)
     cdef int me = (team.index - team.leader + team.size) % team.size
-    cdef Data theirs = None
     while reach < team.size and me % (reach * radix) == 0:
         for digit in range(1, min(radix, (team.size - me + reach - 1) // reach)):
-            if theirs is None or type(theirs) is Pickled:
-                theirs = mine.blank()
             if target is None:
                 target = mine.blank()
-            s.receive(theirs, team.member((me + digit * reach + team.leader) % team.size))
-            s.wait()
-            s.combine(target, mine, theirs)
+            s.receive_and_combine(target, mine, team.member((me + digit * reach + team.leader) % team.size), False,
+                                  False)
             mine = target
         reach *= radix
     if me:
@@ -56,65 +65,111 @@ cdef Data team_reduce(Schedule s, Team team, Data mine, Data target):
     return mine
 
 
-cdef int fold(Schedule s, Data target, list operands) except -1:
-    """target = operands[0] op operands[1] op ...  All but one, which may be `target`, are scratch."""
-    cdef Data total = operands[0], scratch
-    cdef Py_ssize_t i, last = len(operands) - 1
-    if last == 0:
-        return s.copy(target, total)
-    scratch = target.blank() if last > 1 else None
-    for i in range(1, last + 1):
-        s.combine(target if i == last else scratch, total, operands[i])
-        total = scratch
+cdef inline size_t slice_size(Schedule s, Team team) noexcept:
+    """Whole items, if the collective combines them."""
+    cdef size_t size = SLICE if team.on_node else NETWORK_SLICE
+    return size if s.layout is None or not s.layout.size else max(size - size % s.layout.size, <size_t>s.layout.size)
+
+
+cdef size_t largest_of(list blocks) except? 0:
+    cdef size_t largest = 0
+    cdef Data block
+    for block in blocks:
+        largest = max(largest, block.size)
+    return largest
+
+
+cdef inline bint reaches(Data block, size_t start) noexcept:
+    """Whether a block has a slice at `start`. An empty block has one, which shows that the ranks agree."""
+    return start < block.size or start == 0
+
+
+@cython.cdivision(True)
+cdef int reduce_shares(Schedule s, Team team, list shares, Data result, size_t start, size_t size) except -1:
+    """One slice of each member's share goes to that member, which combines them in order into its `result`."""
+    cdef int i, other
+    for i in range(1, team.size):
+        other = (team.index + i) % team.size
+        if reaches(shares[other], start):
+            s.send(slice_of(shares[other], start, size), team.member(other))
+    if not reaches(result, start):
+        return 0
+    cdef Data mine = slice_of(shares[team.index], start, size), target = slice_of(result, start, size)
+    cdef Data total = mine, earlier = target
+    if team.index > 1:
+        if mine.address == target.address:
+            earlier = stand_in(target)
+        s.receive(earlier, team.member(0))
+        s.wait_for_latest()
+        for i in range(1, team.index):
+            s.receive_and_combine(earlier, earlier, team.member(i), False, False)
+        s.combine(target, earlier, mine)
+        total = target
+    for i in range(team.index if team.index > 1 else 0, team.size):
+        if i != team.index:
+            s.receive_and_combine(target, total, team.member(i), i < team.index, False)
+            total = target
+    return s.copy(target, mine) if team.size == 1 else 0
+
+
+@cython.cdivision(True)
+cdef int spread_blocks(Schedule s, Team team, Data mine, list blocks, size_t start, size_t size) except -1:
+    """One slice of each member's block goes to all the others."""
+    cdef Data outgoing = for_many(slice_of(mine, start, size))
+    cdef int i, other
+    for i in range(1, team.size):
+        if reaches(mine, start):
+            s.send(outgoing, team.member((team.index + i) % team.size))
+        other = (team.index - i + team.size) % team.size
+        if reaches(blocks[other], start):
+            s.receive(slice_of(blocks[other], start, size), team.member(other))
     return 0
 
 
 @cython.cdivision(True)
+cdef list shares_of(Data data, size_t unit, int count):
+    cdef size_t i, start, items = data.size // unit
+    cdef list shares = []
+    for i in range(count):
+        start = items * i // count * unit
+        shares.append(data.slice(start, items * (i + 1) // count * unit - start))
+    return shares
+
+
 cdef int team_allreduce_large(Schedule s, Team team, Data mine, Data target) except -1:
-    """Each member reduces one slice and passes it round: every byte crosses each way once."""
-    cdef size_t unit = s.layout.size, start = 0, items, share
-    cdef size_t batch = max(<size_t>1, SLICE // unit) * team.size
-    cdef int i, other
-    cdef size_t place = (min(batch, mine.size // unit) // team.size + 1) * unit + LINE - 1 & ~<size_t>(LINE - 1)
-    cdef Data places = new_data(place * (team.size - 1))
-    cdef list bounds, operands
-    while start < mine.size:
-        items = min(batch, (mine.size - start) // unit)
-        bounds = [start + items * i // team.size * unit for i in range(team.size + 1)]
-        share = bounds[team.index + 1] - bounds[team.index]
-        operands = [None] * team.size
-        operands[team.index] = mine.slice(bounds[team.index], share)
-        for i in range(1, team.size):
-            other = (team.index + i) % team.size
-            operands[other] = places.slice((i - 1) * place, share)
-            s.receive(operands[other], team.member(other))
-            s.send(mine.slice(bounds[other], bounds[other + 1] - bounds[other]), team.member(other))
+    """Each member reduces one share and passes it round: every byte crosses each way once."""
+    cdef list shares = shares_of(mine, s.layout.size, team.size), results = shares_of(target, s.layout.size, team.size)
+    cdef size_t start = 0, size = slice_size(s, team), end = largest_of(shares)
+    while start < end:
+        reduce_shares(s, team, shares, results[team.index], start, size)
+        spread_blocks(s, team, results[team.index], results, start, size)
         s.wait()
-        fold(s, target.slice(bounds[team.index], share), operands)
-        for i in range(1, team.size):
-            other = (team.index + i) % team.size
-            s.receive(target.slice(bounds[other], bounds[other + 1] - bounds[other]), team.member(other))
-            s.send(target.slice(bounds[team.index], share), team.member(other))
-        start += items * unit
-    return s.wait()
+        start += size
+    return 0
+
+
+cdef int pair_allreduce(Schedule s, Team team, Data mine, Data target) except -1:
+    """Two members move as many bytes by swapping everything as by sharing out, and in one step."""
+    cdef size_t start = 0, size = slice_size(s, team) if s.exact else <size_t>-1
+    cdef int other = team.member(1 - team.index)
+    cdef Data part
+    while reaches(mine, start):
+        part = slice_of(mine, start, size)
+        s.send(part, other)
+        s.receive_and_combine(slice_of(target, start, size), part, other, team.index, True)
+        start += size
+    return 0
 
 
 cdef int team_allreduce(Schedule s, Team team, Data mine, Data target) except -1:
-    cdef Data theirs
-    cdef int other
+    if team.size == 2 and (mine.size < <size_t>SHARE_OUT_FROM * 2 or not s.exact or s.operator.code != OP_USER):
+        return pair_allreduce(s, team, mine, target)
     if s.exact and mine.size >= <size_t>SHARE_OUT_FROM * team.size and team.size > 1:
         return team_allreduce_large(s, team, mine, target)
-    if team.size != 2:
-        mine = team_reduce(s, team, mine, target)
-        if team.index == team.leader:
-            s.copy(target, mine)
-        return team_bcast(s, team, target)
-    other = team.member(1 - team.index)
-    s.send(mine, other)
-    theirs = mine.blank()
-    s.receive(theirs, other)
-    s.wait()
-    return s.combine(target, theirs, mine) if team.index else s.combine(target, mine, theirs)
+    mine = team_reduce(s, team, mine, target)
+    if team.index == team.leader:
+        s.copy(target, mine)
+    return team_bcast(s, team, target)
 
 
 cdef int bcast_within(Schedule s, Data data, int root) except -1:
@@ -186,25 +241,40 @@ cdef int run_allreduce(Schedule s, Data mine, Data target) except -1:
     return 0
 
 
+cdef int scan_in_a_row(Schedule s, Data mine, Data target) except -1:
+    """The least work, which is what counts where ranks share CPUs."""
+    cdef int rank = s.context.rank
+    if rank:
+        s.receive_and_combine(target, mine, rank - 1, True, False)
+    else:
+        s.copy(target, mine)
+    return s.send(target, rank + 1) if rank + 1 < s.context.local.size else 0
+
+
 cdef int run_scan(Schedule s, Data mine, Data target, bint exclusive) except -1:
     """Recursive doubling. After each round, `window` covers the ranks up to this one, as far back as `reach`."""
     cdef int rank = s.context.rank, size = s.context.local.size
     cdef int64_t reach = 1
     if s.context.inter:
         raise s.context.error(errors.ERR_COMM, "a scan needs an intracommunicator")
+    if not exclusive and s.exact and mine.size >= SMALL_BLOCK and (<Team>s.teams(-1)[0]).crowded:
+        return scan_in_a_row(s, mine, target)
     cdef Data earlier, again, window = mine.blank() if exclusive else target
     s.copy(window, mine)
     while reach < size:
         if rank + reach < size:
             s.send(window, rank + reach)
-        if rank >= reach:
+        if rank < reach:
+            s.wait()
+        elif not exclusive:
+            s.receive_and_combine(window, window, rank - reach, True, True)
+        else:
             earlier = mine.blank()
             s.receive(earlier, rank - reach)
-        s.wait()
-        if rank >= reach:
-            if exclusive and reach == 1:
+            s.wait()
+            if reach == 1:
                 s.copy(target, earlier)
-            elif exclusive:
+            else:
                 again = mine.blank()  # a user's operation may change its operands
                 s.copy(again, earlier)
                 s.combine(target, again, target)
@@ -252,12 +322,30 @@ cdef inline bint gathers_first(Schedule s) noexcept:
     return not s.context.inter and s.context.local.size > 4
 
 
+cdef int allgather_on_node(Schedule s, Team team, Data mine, list blocks) except -1:
+    cdef size_t start = 0, end = largest_of(blocks)
+    cdef Data own = blocks[team.index]
+    s.check_fit(own, mine)
+    while start < end or start == 0:
+        spread_blocks(s, team, mine, blocks, start, SLICE)
+        if own is not mine and reaches(own, start):
+            s.copy(slice_of(own, start, SLICE), slice_of(mine, start, SLICE))
+        s.wait()
+        start += SLICE
+    for own in blocks if end > SLICE else ():
+        s.unpack(own)
+    return 0
+
+
 cdef int run_allgather(Schedule s, Data mine, list blocks) except -1:
     cdef Data block, whole
     cdef size_t offset = 0
     cdef list places = []
+    cdef Team team = None if s.context.inter or len(blocks) <= 2 else s.teams(-1)[0]
     for block in blocks:
         offset += block.size
+    if team is not None and team.on_node and (team.size <= BOARD_RANKS or offset > SMALL_BLOCK * <size_t>team.size):
+        return allgather_on_node(s, team, mine, blocks)
     if not gathers_first(s) or offset > SMALL_BLOCK * <size_t>len(blocks):
         return run_exchange(s, [mine] * len(blocks), blocks)
     whole = new_data(offset)
@@ -273,19 +361,24 @@ cdef int run_allgather(Schedule s, Data mine, list blocks) except -1:
     return 0
 
 
-cdef int run_reduce_scatter(Schedule s, Data whole, list sizes, Data target) except -1:
-    cdef size_t size, offset = 0
-    cdef list outgoing = [], incoming
+cdef int run_reduce_scatter(Schedule s, Data whole, list sizes, Data target, bint in_place) except -1:
+    cdef size_t size, start = 0
+    cdef list shares = []
     cdef Data total = None
     if s.context.inter:
         total = whole.blank()
         run_allreduce(s, whole, total)
     for size in sizes:
-        outgoing.append((whole if total is None else total).slice(offset, size))
-        offset += size
+        shares.append((whole if total is None else total).slice(start, size))
+        start += size
     if total is not None:
-        return s.copy(target, outgoing[s.context.rank])
-    incoming = [target.blank() for size in sizes]
-    run_exchange(s, outgoing, incoming)
-    s.wait()
-    return fold(s, target, incoming)
+        return s.copy(target, shares[s.context.rank])
+    cdef Team team = s.teams(-1)[0]
+    cdef size_t end = largest_of(shares)
+    total = target.blank() if in_place else target  # the result would overwrite the first rank's share
+    start, size = 0, slice_size(s, team)
+    while start < end or start == 0:
+        reduce_shares(s, team, shares, total, start, size)
+        s.wait()
+        start += size
+    return s.copy(target, total)

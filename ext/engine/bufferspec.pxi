@@ -17,11 +17,25 @@ cdef class Buffer(Data):
 
     cdef void filled(self, size_t size) noexcept:
         if self.address != self.items:
-            self.layout.transfer(self.items, self.address, size, True)
+            self.absorb(self.address + self.absorbed, size - self.absorbed)
+            self.absorbed = 0
 
-    cdef void pack(self) noexcept:
+    cdef void absorb(self, const char* source, size_t size) noexcept:
+        self.layout.transfer(self.items, <char*>source, self.absorbed, size, True)
+        self.absorbed += size
+
+    cdef void produce(self, char* place, size_t offset, size_t size) noexcept:
+        self.layout.transfer(self.items, place, offset, size, False)
+
+    cdef inline void pack(self) noexcept:
         if self.address != self.items:
-            self.layout.transfer(self.items, self.address, self.size, False)
+            self.produce(self.address, 0, self.size)
+
+    cdef inline Buffer for_one_message(self, bint incoming):
+        """Nothing else needs the packed copy, so a transport may pack and unpack in its own memory."""
+        if self.address != self.items:
+            self.unwritten, self.absorbs, self.absorbed = not incoming, incoming, 0
+        return self
 
     cdef int expose(self, obj, bint writable, bint typed) except -1:
         """Take all of `obj`'s memory; if `typed`, find its layout too."""
@@ -157,8 +171,19 @@ cdef Buffer open_spec(spec, bint writable, bint vector, PyObject** counts, PyObj
     return whole
 
 
-cdef Buffer parse_buffer(spec, bint writable, Py_ssize_t blocks=1):
+cdef inline Buffer parse_buffer(spec, bint writable, Py_ssize_t blocks=1):
     """The buffer of a message, or of `blocks` equal ones. A buffer to send is packed."""
+    cdef Buffer data = locate_items(spec, writable, blocks)
+    if not writable:
+        data.pack()
+    return data
+
+
+cdef inline Buffer parse_message(spec, bint incoming):
+    return locate_items(spec, incoming, 1).for_one_message(incoming)
+
+
+cdef Buffer locate_items(spec, bint writable, Py_ssize_t blocks):
     cdef PyObject* count
     cdef PyObject* displacement
     cdef Buffer data = open_spec(spec, writable, False, &count, &displacement)
@@ -171,8 +196,6 @@ cdef Buffer parse_buffer(spec, bint writable, Py_ssize_t blocks=1):
         offset = as_index(<object>displacement) * data.layout.extent
     items = data.items_from(offset, blocks) if count == <PyObject*>None else as_index(<object>count)
     data.select(items * blocks, offset, data)
-    if not writable:
-        data.pack()
     return data
 
 

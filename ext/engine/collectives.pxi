@@ -65,6 +65,7 @@ cdef object bcast(Schedule s, spec, int root):
     cdef bint sending = is_root(s.context, root)
     cdef Data data = nothing if root == PROC_NULL else parse_buffer(spec, not sending)
     s.open(BCAST, root)
+    s.size = data.size
     run_bcast(s, data, root)
     return s.finish()
 
@@ -185,7 +186,7 @@ cdef object reduce_scatter(Schedule s, sendbuf, recvbuf, counts, op, bint equal)
         check_alike(whole, target)
     set_operator(s, op, whole)
     s.open(REDUCE_SCATTER)
-    run_reduce_scatter(s, whole, sizes, target.slice(0, sizes[context.rank]))
+    run_reduce_scatter(s, whole, sizes, target.slice(0, sizes[context.rank]), overwrite)
     s.unpack(target)
     return s.finish()
 

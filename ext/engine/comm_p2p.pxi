@@ -9,13 +9,14 @@ cdef inline Operation send_to(Context context, Data data, int dest, int tag, int
     if tag < 0:
         raise context.error(errors.ERR_TAG, f"cannot send with tag {tag}: a tag is 0 or more")
     if mode == BUFFERED:
+        data.write_out()
         data = flattened(data) if data.parts is not None else copy_of(data.address, data.size)
     cdef Operation send = start_send(context, context.id, context.remote.peer(dest), tag, data, mode, 0)
     return None if mode == BUFFERED and send is not None and not send.done else send
 
 
 cdef inline Operation send_buffer(Context context, spec, int dest, int tag, int mode):
-    return send_to(context, nothing if dest == PROC_NULL else parse_buffer(spec, False), dest, tag, mode)
+    return send_to(context, nothing if dest == PROC_NULL else parse_message(spec, False), dest, tag, mode)
 
 
 cdef inline Operation send_object(Context context, obj, int dest, int tag, int mode):
@@ -47,7 +48,7 @@ cdef inline Receive receive_from(Context context, Data data, int source, int tag
 
 
 cdef inline Data target_buffer(spec, int source):
-    return nothing if source == PROC_NULL else parse_buffer(spec, True)
+    return nothing if source == PROC_NULL else parse_message(spec, True)
 
 
 cdef inline object conclude(Receive receive, Status status):
@@ -113,7 +114,9 @@ cdef inline Exchange exchange(Context context, Data outgoing, int dest, int send
 
 cdef inline Exchange exchange_buffers(Context context, sendbuf, int dest, int sendtag, recvbuf, int source, int recvtag,
                                       int mode, bint replace=False):
-    cdef Data data = nothing if dest == PROC_NULL else parse_buffer(sendbuf, False)
+    cdef Data data = nothing if dest == PROC_NULL else parse_message(sendbuf, False)
+    if replace:
+        data.write_out()
     return exchange(context, copy_of(data.address, data.size) if replace else data, dest, sendtag,
                     target_buffer(recvbuf, source), source, recvtag, mode)
 
@@ -169,7 +172,7 @@ cdef class Message(Handle):
             raise MPIError(errors.ERR_REQUEST, "the message is null, or was received already")
         cdef bint nobody = self._state is NO_PROC
         receive = new_receive(None, None, PROC_NULL, ANY_TAG,
-                              awaited() if as_object else nothing if nobody else parse_buffer(spec, True))
+                              awaited() if as_object else nothing if nobody else parse_message(spec, True))
         if nobody:
             receive.done = True
         else:

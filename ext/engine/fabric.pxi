@@ -20,7 +20,7 @@ cdef class FabricLink(Link):
     cdef double deadline  # for the confirmation; 0 until the peer's address is known
     cdef bint probed, reported
 
-    cdef size_t write(self, const Header* header, const char* payload, size_t written) except? 0:
+    cdef size_t write(self, const Header* header, const char* payload, size_t written, Data source) except? 0:
         cdef size_t length, total = HEADER_SIZE + frame_size(header)
         if not self.connected and self.deadline and not self.reported:
             self.probed = self.probed or self.transmit(NULL, NULL, 0, 0)
@@ -40,7 +40,7 @@ cdef class FabricLink(Link):
             return False
         record[0] = self.prefix
         if length:
-            fill_record(<char*>(record + 1), length, header, payload, written)
+            fill_record(<char*>(record + 1), length, header, payload, written, nothing)
         return fabric.submit(fabric.endpoint, &self.route, sizeof(FabricRecord) + length, length == 0)
 
     cdef int check(self) except -1:

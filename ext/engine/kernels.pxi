@@ -274,10 +274,10 @@ cdef class Operator:
         cdef Py_ssize_t size = max(count * layout.extent,
                                    (count - 1) * layout.extent + layout.true_lb + layout.true_extent)
         cdef Data a = new_data(before + size).slice(before, size), b = new_data(before + size).slice(before, size)
-        layout.transfer(a.address, left.address, out.size, True)
-        layout.transfer(b.address, right.address, out.size, True)
+        layout.transfer(a.address, left.address, 0, out.size, True)
+        layout.transfer(b.address, right.address, 0, out.size, True)
         self.function(buffer_over(a, None, False), buffer_over(b, None, False), layout.datatype())
-        layout.transfer(b.address, out.address, out.size, False)
+        layout.transfer(b.address, out.address, 0, out.size, False)
         return 0
 
     def reduce_local(self, source_spec, target_spec):
@@ -287,6 +287,47 @@ cdef class Operator:
         target.pack()
         self.combine(target, source, target, target.layout)
         target.filled(target.size)
+
+
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class Operand(Slice):
+    """A message that is combined with `mine` into `out`, as far as possible while it arrives."""
+
+    cdef Data out, mine
+    cdef bint comes_first
+    cdef bint overwrites_sent  # `out` must wait for the sends before it
+    cdef Operator operator
+    cdef Layout layout
+
+    @cython.cdivision(True)
+    cdef void absorb(self, const char* source, size_t size) noexcept:
+        """An item that is cut in two waits at `address` for its other part."""
+        cdef size_t unit = self.layout.size, start = self.absorbed
+        cdef size_t head = min((unit - start % unit) % unit, size) if start else 0, tail = (size - head) % unit
+        self.absorbed += size
+        if head:
+            memmove(self.address + start, source, head)
+            if (start + head) % unit == 0:
+                self.apply(self.address + start + head - unit, start + head - unit, unit)
+        self.apply(source + head, start + head, size - head - tail)
+        if tail:
+            memmove(self.address + self.absorbed - tail, source + size - tail, tail)
+
+    cdef inline void apply(self, const char* theirs, size_t offset, size_t size) noexcept:
+        cdef const char* mine = self.mine.address + offset
+        combine_vectorised(self.operator.code, self.layout.element, self.out.address + offset,
+                           theirs if self.comes_first else mine, mine if self.comes_first else theirs, size)
+
+    @cython.cdivision(True)
+    cdef int combine_rest(self) except -1:
+        if self.absorbed == self.size:
+            return 0
+        cdef size_t start = self.absorbed - self.absorbed % self.layout.size, size = self.size - start
+        cdef Data theirs = self.slice(start, size), mine = self.mine.slice(start, size)
+        return self.operator.combine(self.out.slice(start, size), theirs if self.comes_first else mine,
+                                     mine if self.comes_first else theirs, self.layout)
 
 
 cdef int check_alike(Buffer sent, Buffer received) except -1:

@@ -5,6 +5,7 @@ cdef struct Run:
     Py_ssize_t length
     Py_ssize_t count
     Py_ssize_t stride
+    Py_ssize_t end  # in the packed item
 
 
 cdef class Layout:
@@ -34,6 +35,7 @@ cdef class Layout:
         self.table_size = len(runs)
         for i in range(self.table_size):
             self.table[i].offset, self.table[i].length, self.table[i].count, self.table[i].stride = runs[i]
+            self.table[i].end = self.table[i].length * self.table[i].count + (self.table[i - 1].end if i else 0)
         self.dense = self.size == 0 or (
             self.table_size == 1 and self.table[0].offset == 0 and self.table[0].length == self.size == self.extent
         )
@@ -41,30 +43,62 @@ cdef class Layout:
         return 0
 
     @cython.cdivision(True)
-    cdef void transfer(self, char* items, char* packed, Py_ssize_t size, bint unpack) noexcept:
-        """Copy `size` bytes between their packed form and the items at `items`."""
-        cdef Py_ssize_t i, whole
-        cdef Run run
-        if self.dense:
-            move_pieces(items, 0, packed, size, 1, unpack)
+    cdef void transfer(self, char* items, char* packed, Py_ssize_t start, Py_ssize_t size, bint unpack) noexcept:
+        """Copy between `packed` and the items at `items`: the `size` bytes from `start` of their packed form."""
+        cdef Run* run = self.table
+        cdef Run* last = run + self.table_size - 1
+        cdef Py_ssize_t count
+        if self.dense or not size:
+            move_piece(items + start, packed, size, unpack)
             return
-        if self.table_size == 1 and self.table[0].count == 1:
-            whole = size // self.size
-            move_pieces(items + self.table[0].offset, self.extent, packed, self.size, whole, unpack)
-            items += whole * self.extent
-            packed += whole * self.size
-            size -= whole * self.size
-        while size > 0:
-            for i in range(self.table_size):
-                run = self.table[i]
-                whole = run.count if run.count * run.length <= size else size // run.length
-                move_pieces(items + run.offset, run.stride, packed, run.length, whole, unpack)
-                packed += whole * run.length
-                size -= whole * run.length
-                if whole < run.count:
-                    move_pieces(items + run.offset + whole * run.stride, 0, packed, size, 1, unpack)
-                    return
-            items += self.extent
+        if run == last and run.count == 1:
+            move_run(items, Run(run.offset, run.length, 0, self.extent, 0), packed, start, size, unpack)
+            return
+        if start:
+            items += start // self.size * self.extent
+            start %= self.size
+            run = self.run_around(start)
+            start -= run.end - run.length * run.count
+        while size:
+            count = min(run.length * run.count - start, size)
+            if run.count == 1:
+                move_piece(items + run.offset + start, packed, count, unpack)
+            else:
+                move_run(items, run[0], packed, start, count, unpack)
+            packed, size, start, run = packed + count, size - count, 0, run + 1
+            if run > last:
+                items, run = items + self.extent, self.table
+
+    cdef Run* run_around(self, Py_ssize_t position) noexcept:
+        cdef Py_ssize_t middle, low = 0, high = self.table_size - 1
+        while low < high:
+            middle = (low + high) >> 1
+            if self.table[middle].end <= position:
+                low = middle + 1
+            else:
+                high = middle
+        return self.table + low
+
+
+cdef inline void move_ends(char* target, const char* source, size_t length, size_t width) noexcept nogil:
+    """For a `length` from `width` to twice that. A constant width turns each call to memcpy into one move."""
+    memcpy(target, source, width)
+    memcpy(target + length - width, source + length - width, width)
+
+
+cdef inline void move_piece(char* spread, char* packed, size_t length, bint unpack) noexcept nogil:
+    cdef char* target = spread if unpack else packed
+    cdef char* source = packed if unpack else spread
+    if length > 64 or length < 4:
+        memcpy(target, source, length)
+    elif length > 32:
+        move_ends(target, source, length, 32)
+    elif length > 16:
+        move_ends(target, source, length, 16)
+    elif length >= 8:
+        move_ends(target, source, length, 8)
+    else:
+        move_ends(target, source, length, 4)
 
 
 cdef inline void move_each(char* spread, Py_ssize_t stride, char* packed, size_t length, Py_ssize_t count,
@@ -72,23 +106,35 @@ cdef inline void move_each(char* spread, Py_ssize_t stride, char* packed, size_t
     cdef Py_ssize_t i
     if unpack:
         for i in range(count):
-            memcpy(spread + i * stride, packed + i * length, length)
+            move_piece(spread + i * stride, packed + i * length, length, True)
     else:
         for i in range(count):
-            memcpy(packed + i * length, spread + i * stride, length)
+            move_piece(spread + i * stride, packed + i * length, length, False)
 
 
-cdef void move_pieces(char* spread, Py_ssize_t stride, char* packed, size_t length, Py_ssize_t count,
-                      bint unpack) noexcept nogil:
-    # A constant length turns the call to memcpy into one move.
-    if length == 8:
-        move_each(spread, stride, packed, 8, count, unpack)
-    elif length == 4:
-        move_each(spread, stride, packed, 4, count, unpack)
-    elif length == 16:
-        move_each(spread, stride, packed, 16, count, unpack)
-    elif length:
-        move_each(spread, stride, packed, length, count, unpack)
+@cython.cdivision(True)
+cdef void move_run(char* items, Run run, char* packed, Py_ssize_t start, Py_ssize_t size, bint unpack) noexcept nogil:
+    """The `size` bytes from `start` of a run's packed form."""
+    cdef char* spread = items + run.offset
+    cdef Py_ssize_t count
+    if start:
+        spread += start // run.length * run.stride
+        start %= run.length
+    if start:
+        count = min(run.length - start, size)
+        move_piece(spread + start, packed, count, unpack)
+        spread, packed, size = spread + run.stride, packed + count, size - count
+    count = run.count if size == run.count * run.length else size // run.length
+    if run.length == 8:
+        move_each(spread, run.stride, packed, 8, count, unpack)
+    elif run.length == 4:
+        move_each(spread, run.stride, packed, 4, count, unpack)
+    elif run.length == 16:
+        move_each(spread, run.stride, packed, 16, count, unpack)
+    else:
+        move_each(spread, run.stride, packed, run.length, count, unpack)
+    if size > count * run.length:
+        move_piece(spread + count * run.stride, packed + count * run.length, size - count * run.length, unpack)
 
 
 cdef inline bint is_datatype(obj) except -1:

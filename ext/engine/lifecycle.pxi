@@ -132,6 +132,9 @@ def finish(listeners):
     cdef Job job
     cdef Peer peer
     finished = True
+    for job in jobs.values():
+        if job.segment is not None:
+            release_stock(job.segment)
     for arrival in all_unexpected():
         if arrival.header.channel & 3 == POINT_TO_POINT or frame_kind(&arrival.header) == OFFER:
             discard(arrival)

@@ -11,7 +11,7 @@ cdef struct Header:
 cdef enum:
     HEADER_SIZE = 24
     LARGEST_FRAME = 8 * MiB
-    LARGEST_EAGER = 512 * KiB
+    LARGEST_EAGER = MiB + 64 * KiB
 
 cdef enum Kind:
     EAGER = 1  # a whole message
@@ -73,6 +73,7 @@ cdef class Link:
     cdef readonly bint connected
     cdef Peer peer
     cdef bint carries_bulk
+    cdef bint emits  # `write` can take unwritten data
     cdef size_t roomy_limit  # a message up to this size goes eagerly too, while the backlog is small
     cdef list queue
     cdef Py_ssize_t queue_start
@@ -83,9 +84,10 @@ cdef class Link:
     cdef char* target
     cdef size_t room  # what does not fit is dropped
     cdef bint past_cache
+    cdef bint absorbing  # the reader's data takes the payload, instead of `target`
     cdef Chore reader  # the Receive or Arrival that the payload is for
 
-    cdef size_t write(self, const Header* header, const char* payload, size_t written) except? 0:
+    cdef size_t write(self, const Header* header, const char* payload, size_t written, Data source) except? 0:
         """Send what fits of a frame, without blocking. `written` and the result count the header too."""
         return written
 
@@ -112,8 +114,10 @@ cdef class Link:
         """None if the frame is on its way and needs nothing more of this process."""
         cdef size_t written = 0
         self.peer.job.frames_sent += 1
+        if not self.emits:
+            owner.write_out()
         if self.queue is None:
-            written = self.write(header, payload, 0)
+            written = self.write(header, payload, 0, owner)
             if written == HEADER_SIZE + frame_size(header):
                 return None
         return self.enqueue(header, payload, written, owner)
@@ -137,7 +141,7 @@ cdef class Link:
         while self.queue_start < len(self.queue):
             frame = self.queue[self.queue_start]
             before = frame.written
-            frame.written = self.write(&frame.header, frame.payload, before)
+            frame.written = self.write(&frame.header, frame.payload, before, frame.owner)
             if frame.written < HEADER_SIZE + frame_size(&frame.header):
                 if self.queue_start > 1024 and self.queue_start > len(self.queue) // 2:
                     del self.queue[:self.queue_start]
@@ -175,10 +179,12 @@ cdef class Link:
                 data += count
                 size -= count
                 self.remaining = frame_size(&self.header)
-                self.room, self.past_cache = 0, False
+                self.room, self.past_cache, self.absorbing = 0, False, False
                 begin_frame(self)
             count = min(size, self.remaining)
-            if self.room and self.past_cache:
+            if self.room and self.absorbing:
+                (<Receive>self.reader).data.absorb(data, min(count, self.room))
+            elif self.room and self.past_cache:
                 copy_past_cache(self.target, data, min(count, self.room))
             elif self.room:
                 memcpy(self.target, data, min(count, self.room))
@@ -220,7 +226,7 @@ cdef class Link:
 @cython.final
 @cython.internal
 cdef class SelfLink(Link):
-    cdef size_t write(self, const Header* header, const char* payload, size_t written) except? 0:
+    cdef size_t write(self, const Header* header, const char* payload, size_t written, Data source) except? 0:
         global draining
         cdef bint was_draining = draining
         draining = True

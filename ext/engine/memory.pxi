@@ -79,6 +79,9 @@ cdef class Data:
     cdef list parts  # of Data; `size` is their sum and `address` is unused
     cdef Span block  # memory that this object owns
     cdef object owner  # keeps memory alive that it does not own
+    cdef bint unwritten  # until `write_out`, only `emit` can give the bytes
+    cdef bint absorbs  # bytes that arrive in order are best given to `absorb`
+    cdef size_t absorbed
 
     def __dealloc__(self):
         if self.block.address != NULL:
@@ -101,6 +104,30 @@ cdef class Data:
         """Get ready for a message of `size` bytes, and say how many of them fit."""
         return min(size, self.size)
 
+    cdef void absorb(self, const char* source, size_t size) noexcept:
+        """Use the bytes after the first `absorbed` at once, which spares a copy to `address`."""
+
+    cdef inline void store(self, size_t offset, const char* source, size_t size) noexcept:
+        if self.absorbs and offset == self.absorbed:
+            self.absorb(source, size)
+        else:
+            memcpy(self.address + offset, source, size)
+
+    cdef void produce(self, char* place, size_t offset, size_t size) noexcept:
+        """Make some of the unwritten bytes."""
+
+    cdef inline void emit(self, char* place, const char* source, size_t size) noexcept:
+        """Copy the bytes that belong at `source`."""
+        if self.unwritten:
+            self.produce(place, source - self.address, size)
+        else:
+            memcpy(place, source, size)
+
+    cdef inline void write_out(self) noexcept:
+        if self.unwritten:
+            self.produce(self.address, 0, self.size)
+            self.unwritten = False
+
     cdef void filled(self, size_t size) noexcept:
         """The first `size` bytes have arrived."""
 
@@ -115,6 +142,36 @@ cdef class Data:
 
     cdef Data slice(self, size_t start, size_t size):
         return borrow(self.address + start, size, self)
+
+
+@cython.no_gc
+@cython.internal
+cdef class Slice(Data):
+    """One of the messages that a collective cuts a large buffer into."""
+
+    cdef bint continued  # it is not the last
+
+
+cdef inline bint is_continued(Data data) noexcept:
+    return isinstance(data, Slice) and (<Slice>data).continued
+
+
+cdef Data slice_of(Data data, size_t start, size_t most):
+    if data.size <= most and start == 0:
+        return data
+    cdef Slice part = Slice.__new__(Slice)
+    start = min(start, data.size)
+    part.address, part.size, part.owner = data.address + start, min(data.size - start, most), data
+    part.continued = start + part.size < data.size
+    return part
+
+
+cdef Data stand_in(Data data):
+    """Other memory for the same message."""
+    cdef Slice part = Slice.__new__(Slice)
+    part.allocate(data.size)
+    part.continued = is_continued(data)
+    return part
 
 
 cdef inline Data new_data(size_t size):

@@ -146,6 +146,7 @@ cdef class Receive(Operation):
     cdef Members senders
     cdef uint32_t signature  # of its collective, or 0
     cdef bint exact  # any other size is an error
+    cdef size_t whole_size  # of its collective's buffer, or 0
     cdef Spans spans
     cdef size_t missing
     cdef double* cost  # where to note how long the transfer took, since `started`
@@ -158,14 +159,22 @@ cdef class Receive(Operation):
         self.tag = header.tag
         if self.signature and (header.signature != self.signature or (self.exact and size != self.data.size)):
             self.error = errors.ERR_TRUNCATE if header.signature == self.signature else errors.ERR_OTHER
-            self.reason = disagreement(self.context.rank, self.signature, self.data.size if self.exact else -1,
-                                       header.source, header.signature, size if self.exact else -1)
+            self.reason = self.disagreement(header, size)
             return 0
         self.size = self.data.make_room(size)
         if self.size < size:
             self.error = errors.ERR_TRUNCATE
             self.reason = f"a message of {size} bytes from rank {self.rank} does not fit in {self.size} bytes"
         return self.size
+
+    cdef str disagreement(self, Header* header, size_t size):
+        if not self.exact:
+            return disagreement(self.context.rank, self.signature, -1, header.source, header.signature, -1)
+        cdef size_t own = self.whole_size or self.data.size
+        cdef bint alike = own == self.data.size and header.signature & CONTINUED != CONTINUED
+        return disagreement(self.context.rank, self.signature, own, header.source, header.signature,
+                            size if alike else ANOTHER_SIZE if size != self.data.size or (
+                                self.signature | CONTINUED == header.signature | CONTINUED) else -1)
 
     cdef inline void finish(self) noexcept:
         self.data.filled(self.size)

@@ -3,12 +3,16 @@
 cdef enum:
     MESSAGE_COST = 384  # what an unexpected message takes besides its payload
     CREDIT_STEP = 256 * KiB
+    ROOMY_BACKLOG = MiB
 
 cdef enum Manner:
     MATCHED_FIRST = 1  # a synchronous send
     ATTENDED = 2  # the sender stays in the call until the send is complete
     DROPPABLE = 4  # it is offered only because of the backlog
+    UNWRITTEN = 32  # its sender packs it on the way, so it cannot be copied from there
 
+cdef double PATIENCE = 500e-6
+cdef double next_patience = 0
 cdef size_t backlog_limit = 32 * MiB  # per peer; start() lowers it for a large job
 cdef bint finished = False
 cdef str unusable = "pyrte has not started"
@@ -34,14 +38,18 @@ cdef class Arrival(Chore):
     cdef bint whole
     cdef str loss  # why the rest will never come
     cdef Receive receive  # once matched
+    cdef int held  # cells that still have the first `held_bytes`
+    cdef size_t held_bytes
+
+    def __dealloc__(self):
+        if self.held and unusable is None:
+            empty_held(self, None, 0)
 
     cdef int run(self) except -1:
         cdef int kind = frame_kind(&self.header)
         cdef uint64_t value = notice_value(&self.header)
         if kind == OFFER:
             fetch_offered(self)
-        elif kind == CREDIT:
-            self.peer.backlog -= min(value, self.peer.backlog)
         elif kind == FAREWELL:
             self.peer.job.finished.add(<uint32_t>self.peer.name)
             notify(self.peer, FAREWELL_SEEN, 0, 0)
@@ -52,6 +60,7 @@ cdef class Arrival(Chore):
         return 0
 
     cdef int hand_to(self, Receive receive) except -1:
+        cdef size_t room
         receive.peer = self.peer
         if self.loss is not None:
             receive.fail(errors.ERR_PROC_ABORTED, self.loss)
@@ -61,8 +70,11 @@ cdef class Arrival(Chore):
         elif not self.whole:
             self.receive = receive
         else:
-            if receive.accept(&self.header, self.size):
-                memcpy(receive.data.address, self.payload.address, receive.size)
+            room = receive.accept(&self.header, self.size)
+            if self.held:
+                empty_held(self, receive.data, room)
+            if room > self.held_bytes:
+                receive.data.store(self.held_bytes, self.payload.address + self.held_bytes, room - self.held_bytes)
             receive.finish()
             give_credit(self.peer, self.size)
         return 0
@@ -102,8 +114,11 @@ cdef inline int begin_frame(Link link) except -1:
             receive.peer = link.peer
             link.reader = receive
             link.room = receive.accept(header, size)
-            link.target = receive.data.address
+            link.target, link.absorbing = receive.data.address, receive.data.absorbs
             return 0
+    elif kind == CREDIT:
+        link.peer.backlog -= min(notice_value(header), link.peer.backlog)
+        return 0
     arrival = Arrival.__new__(Arrival)
     arrival.header, arrival.peer, arrival.size = header[0], link.peer, size
     arrival.payload = new_data(size) if size else nothing
@@ -149,9 +164,31 @@ cdef inline Operation new_send(Context context, Peer peer, int tag, Data data):
 cdef bint goes_eagerly(Link link, Data data, int manner) except -1:
     """For a message above the eager limit. Where there is room, a handshake would cost more than it saves."""
     return (
-        data.size <= link.roomy_limit and link.peer.backlog <= 2 * link.roomy_limit and link.queue is None
+        data.size <= link.roomy_limit and link.peer.backlog <= ROOMY_BACKLOG and link.queue is None
         and not manner & MATCHED_FIRST and data.parts is None and not heap_block_around(data.address, data.size).offset
     )
+
+
+cdef int await_credit(Peer peer, int manner) except -1:
+    """Let a receiver on this node catch up, so that the messages between the two stay in the caches.
+
+    It may not be receiving at all. A wait in vain is therefore short, and is not tried again for a hundred times
+    as long.
+    """
+    global next_patience
+    cdef double time = now(), patience = PATIENCE * (8 if crowded else 1), deadline = time + patience
+    cdef size_t before = peer.backlog
+    progress()
+    if not manner & ATTENDED or peer.shared is None or time < next_patience:
+        return 0
+    while peer.backlog > ROOMY_BACKLOG:
+        if peer.backlog < before:
+            before, deadline = peer.backlog, now() + patience
+        elif now() > deadline:
+            next_patience = deadline + 100 * patience
+            break
+        poll_once()
+    return 0
 
 
 cdef Operation start_send(Context context, uint64_t channel, Peer peer, int tag, Data data, int manner,
@@ -162,8 +199,8 @@ cdef Operation start_send(Context context, uint64_t channel, Peer peer, int tag,
     cdef Operation send
     cdef Frame frame
     require_running()
-    if small and peer.backlog > backlog_limit:
-        progress()  # credit may be waiting
+    if peer.backlog > ROOMY_BACKLOG:
+        await_credit(peer, manner)
     cdef Link link = peer.link
     if link is None and peer.job.ended is None:
         link = route(peer)

@@ -87,8 +87,10 @@ cdef int offer(Operation send, Header* header, int manner) except -1:
     last_id += 1
     send.id = last_id
     offered[send.id] = send
+    if not manner & ATTENDED or send.peer.link is not send.peer.shared:
+        send.data.write_out()  # the receiver may want to copy it while this rank computes
     cdef Data description = spans_of(send.data, send.size, send.id).description
-    (<Region*>description.address).manner = manner
+    (<Region*>description.address).manner = manner | (UNWRITTEN if send.data.unwritten else 0)
     header.kind_and_size = <uint32_t>OFFER << 24 | description.size
     send.peer.link.send(header, description.address, description)
     return 0
@@ -147,7 +149,7 @@ cdef int fetch_offered(Arrival arrival) except -1:
     receive.id, receive.missing = last_id, receive.size
     receive.spans = spans_of(receive.data, receive.size, receive.id)
     fetching[receive.id] = receive
-    if not peer.link.reach(remote) or streams_faster(receive, remote):
+    if remote.region.manner & UNWRITTEN or not peer.link.reach(remote) or streams_faster(receive, remote):
         return notify(peer, ACCEPT, remote.region.id, 0, receive.spans.description)
     receive.offer = remote.region.id
     return pull(receive, remote)
@@ -161,6 +163,8 @@ cdef bint streams_faster(Receive receive, Spans remote) noexcept:
     """
     if remote.mapped or not remote.region.manner & ATTENDED:
         return False
+    if receive.data.absorbs:
+        return True
     cdef SharedLink link = receive.peer.shared
     cdef Timing* timing = &link.timings[min(max(45 - leading_zeros(receive.size), 0), SIZE_CLASSES - 1)]
     cdef bint streams = timing.cost[True] < timing.cost[False]
@@ -266,6 +270,7 @@ cdef int begin_data(Link link) except -1:
         return link_broke(link, "it carried data that nobody asked for")
     link.reader, link.target, link.room = receive, receive.spans.at(offset).address, link.remaining
     link.past_cache = receive.size >= PAST_CACHE_FROM
+    link.absorbing = receive.data.absorbs and offset == receive.data.absorbed
     return 0
 
 

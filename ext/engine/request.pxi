@@ -319,9 +319,9 @@ cdef class Prequest(Request):
             raise MPIError(errors.ERR_REQUEST, "only an inactive persistent request can be started")
         cdef Persistent plan = self._state
         if plan.mode == RECEIVING:
-            plan.active = receive_from(plan.context, plan.data, plan.rank, plan.tag)
+            plan.active = receive_from(plan.context, plan.data.for_one_message(True), plan.rank, plan.tag)
         else:
-            plan.data.pack()
+            plan.data.for_one_message(False)
             plan.active = request_for(send_to(plan.context, plan.data, plan.rank, plan.tag, plan.mode))._state
 
     @classmethod
@@ -333,5 +333,5 @@ cdef class Prequest(Request):
 cdef Prequest persistent(Context context, spec, int rank, int tag, int mode):
     cdef Persistent plan = Persistent.__new__(Persistent)
     plan.context, plan.rank, plan.tag, plan.mode = context, rank, tag, mode
-    plan.data = parse_buffer(None if rank == PROC_NULL else spec, mode == RECEIVING)
+    plan.data = parse_message(None if rank == PROC_NULL else spec, mode == RECEIVING)
     return Prequest._of(plan)

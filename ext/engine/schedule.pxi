@@ -2,7 +2,7 @@
 # A blocking collective performs each step at once; a non-blocking one records them for progress to play.
 
 cdef enum Action:
-    SEND, RECEIVE, WAIT, COPY, COMBINE, UNPACK
+    SEND, RECEIVE, WAIT, WAIT_FOR_LATEST, COPY, COMBINE, COMBINE_REST, UNPACK
 
 cdef enum Collective:
     BARRIER = 1
@@ -14,17 +14,22 @@ cdef tuple COLLECTIVE_NAMES = (None, "Barrier", "Bcast", "Gather", "Scatter", "A
 
 cdef enum:
     NO_ROOT = 0x7fffff
+    CONTINUED = 15 << 23  # in place of the operation, in a Slice that is not the last
+    ANOTHER_SIZE = -2
+    COMBINE_ON_ARRIVAL_FROM = 256
     CACHED_ROOTS = 64
 
 
 cdef str name_collective(uint32_t signature, Py_ssize_t size):
     """A signature travels in each message of a collective: kind:5 | operation:4 | root:23."""
     cdef int kind = signature >> 27 & ~OF_OBJECTS, op = signature >> 23 & 15, root = signature & NO_ROOT
-    if not BARRIER <= kind <= EXSCAN or op > OP_NO_OP:
+    if not BARRIER <= kind <= EXSCAN:
         return "an unknown collective"
     name = COLLECTIVE_NAMES[kind].lower() if signature >> 27 & OF_OBJECTS else COLLECTIVE_NAMES[kind]
-    details = (f", op={OP_NAMES[op]}" if kind >= REDUCE_TO_ROOT else "") + (
-        "" if root == NO_ROOT else f", root={root}") + (f", {size} bytes" if size >= 0 and kind != BARRIER else "")
+    details = (f", op={OP_NAMES[op]}" if kind >= REDUCE_TO_ROOT and op <= OP_NO_OP else "") + (
+        "" if root == NO_ROOT else f", root={root}")
+    if size != -1 and kind != BARRIER:
+        details += ", another size" if size == ANOTHER_SIZE else f", {size} bytes"
     return f"{name}({details[2:]})"
 
 
@@ -132,19 +137,46 @@ cdef class Schedule(Operation):
     cdef inline int wait(self) except -1:
         return self.add(WAIT, None, None, None, 0, False)
 
-    cdef inline int copy(self, Data target, Data source) except -1:
-        if target is source:
-            return 0
+    cdef inline int wait_for_latest(self) except -1:
+        return self.add(WAIT_FOR_LATEST, None, None, None, 0, False)
+
+    cdef inline int check_fit(self, Data target, Data source) except -1:
         if type(target) is not Pickled and (source.size > target.size or (self.exact and source.size < target.size)):
             raise self.context.error(errors.ERR_TRUNCATE, f"in {name_collective(self.signature, -1)} this rank "
                                      f"sends itself {source.size} bytes but expects {target.size}")
+        return 0
+
+    cdef inline int copy(self, Data target, Data source) except -1:
+        if target is source:
+            return 0
+        self.check_fit(target, source)
         return self.add(COPY, target, source, None, 0, False)
 
     cdef inline int combine(self, Data target, Data left, Data right) except -1:
         return self.add(COMBINE, target, left, right, 0, False)
 
-    cdef inline int unpack(self, Buffer data) except -1:
-        return 0 if data.address == data.items else self.add(UNPACK, data, None, None, 0, False)
+    cdef int receive_and_combine(self, Data target, Data mine, int rank, bint theirs_first, bint sent) except -1:
+        """Combine `mine` with what `rank` sends. It waits for earlier messages too only if `mine` was `sent`."""
+        cdef Data theirs
+        cdef Operand operand
+        if not self.exact or mine.size < COMBINE_ON_ARRIVAL_FROM:
+            theirs = mine.blank()
+            self.receive(theirs, rank)
+            self.add(WAIT if sent else WAIT_FOR_LATEST, None, None, None, 0, False)
+            return self.combine(target, theirs, mine) if theirs_first else self.combine(target, mine, theirs)
+        operand = Operand.__new__(Operand)
+        operand.size, operand.continued = mine.size, is_continued(target)
+        operand.out, operand.mine, operand.comes_first = target, mine, theirs_first
+        operand.operator, operand.layout = self.operator, self.layout
+        operand.overwrites_sent = sent and target.address == mine.address
+        self.receive(operand, rank)
+        self.add(WAIT if sent else WAIT_FOR_LATEST, None, None, None, 0, False)
+        return self.add(COMBINE_REST, operand, None, None, 0, False)
+
+    cdef inline int unpack(self, Data data) except -1:
+        if type(data) is not Buffer or data.address == (<Buffer>data).items:
+            return 0
+        return self.add(UNPACK, data, None, None, 0, False)
 
     cdef inline int add(self, int action, Data data, Data left, Data right, int rank, bint across) except -1:
         cdef Step step
@@ -158,8 +190,10 @@ cdef class Schedule(Operation):
     cdef inline int perform(self, int action, Data data, Data left, Data right, int rank, bint across) except -1:
         if action == SEND or action == RECEIVE:
             return self.transfer(action == SEND, data, rank, across)
-        if action == WAIT:
-            return self.block()
+        if action == WAIT or action == WAIT_FOR_LATEST:
+            return self.block(action)
+        if action == COMBINE_REST:
+            return (<Operand>data).combine_rest()
         if action == COMBINE:
             return self.operator.combine(data, left, right, self.layout)
         if action == COPY:
@@ -173,16 +207,21 @@ cdef class Schedule(Operation):
         cdef uint64_t channel = context.id + (COLLECTIVE if across or not context.inter else WITHIN_GROUP)
         cdef Operation operation
         cdef Receive receive
+        cdef uint32_t signature = self.signature | (CONTINUED if is_continued(data) else 0)
         if outward:
             if type(data) is Pickled:
                 (<Pickled>data).encode()
             operation = start_send(context, channel, members.peer(rank), self.tag, data,
-                                   ATTENDED if self.steps is None else 0, self.signature)
+                                   ATTENDED if self.steps is None else 0, signature)
             if operation is None:
                 return 0
         else:
+            if type(data) is Operand:
+                data.allocate(data.size)
+                data.absorbs = self.operator.code != OP_USER and (
+                    not (<Operand>data).overwrites_sent or self.settled(WAIT))
             operation = receive = new_receive(context, members, rank, self.tag, data)
-            receive.signature, receive.exact = self.signature, self.exact
+            receive.signature, receive.exact, receive.whole_size = signature, self.exact, self.size
             start_receive(receive, channel)
         if self.steps is not None and not operation.done:
             operation.sequel = self
@@ -190,16 +229,18 @@ cdef class Schedule(Operation):
         self.outstanding = operation
         return 0
 
-    cdef inline bint settled(self) except -1:
-        """Whether every message so far is complete."""
+    cdef inline bint settled(self, int action) except -1:
+        """Whether every message so far is complete, or for WAIT_FOR_LATEST the receive that was started last."""
         while self.outstanding is not None and self.outstanding.done:
             self.outstanding.check()
             self.outstanding = self.pop()
+            if action == WAIT_FOR_LATEST:
+                return True
         return self.outstanding is None
 
-    cdef int block(self) except -1:
+    cdef int block(self, int action) except -1:
         cdef Waiter waiter = Waiter(0, False)
-        while not self.settled():
+        while not self.settled(action):
             step(&waiter, self)
             self.check()
         return 0
@@ -225,11 +266,12 @@ cdef class Schedule(Operation):
         try:
             while self.played < len(self.steps):
                 next_step = self.steps[self.played]
-                if next_step.action != WAIT:
+                if next_step.action != WAIT and next_step.action != WAIT_FOR_LATEST:
                     self.perform(next_step.action, next_step.data, next_step.left, next_step.right, next_step.rank,
                                  next_step.across)
-                elif not self.settled():
+                elif not self.settled(next_step.action):
                     return 0
+                self.steps[self.played] = None  # its memory is free for the next
                 self.played += 1
         except Exception as error:  # it belongs to whoever waits for this request
             self.error, self.raised = errors.ERR_OTHER, error

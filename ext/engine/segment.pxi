@@ -1,7 +1,7 @@
 # A job's shared memory on one node: one sparse memfd with a region per rank, and a heap behind them.
 #
 #   page 0    the heap's counter
-#   region    Mailbox | the inbox's claim words | the inbox | rings, one per busy sender
+#   region    Mailbox | the inbox's claim words | the inbox | rings, one per busy sender | cells
 #   heap      blocks of Alloc_mem and of shared windows; offsets are never used twice
 
 cdef enum:
@@ -42,6 +42,8 @@ cdef struct Mailbox:  # words that different processes write lie in different pa
     char apart3[120]
     uint64_t inbox_consumed
     char apart4[120]
+    uint64_t cells_taken  # a bit each
+    char apart5[120]
     RingControl rings[MOST_RINGS]
     Posting postings[BOARDS][2]
 
@@ -73,7 +75,9 @@ cdef class Segment:
     cdef int fd
     cdef char* base
     cdef size_t size, region_size, inbox_size, ring_size
-    cdef int ranks, rings
+    cdef int ranks, rings, cells_per_rank
+    cdef char* cells  # of the first region
+    cdef Stock stock
     cdef dict mappings  # offset -> Mapping, of other ranks' heap blocks
 
     def __cinit__(self, int fd, int ranks):
@@ -85,10 +89,14 @@ cdef class Segment:
             self.rings, self.ring_size, self.inbox_size = MOST_RINGS, 64 * KiB, 2 * MiB
         else:
             self.rings, self.ring_size, self.inbox_size = 8, 32 * KiB, 512 * KiB
-        self.region_size = PAGE + self.inbox_size // 8 + self.inbox_size + self.rings * self.ring_size
+        self.cells_per_rank = MOST_CELLS if ranks <= 64 else 24 if ranks <= 128 else 3
+        self.stock.limit = self.cells_per_rank // 2  # so that stocks alone never use up the cells
+        cdef size_t queues = PAGE + self.inbox_size // 8 + self.inbox_size + self.rings * self.ring_size
+        self.region_size = queues + (self.cells_per_rank * CELL_SIZE + PAGE - 1) // PAGE * PAGE
         self.size = PAGE + ranks * self.region_size
         extend_file(fd, self.size)
         self.base = map_shared(fd, 0, self.size)
+        self.cells = self.base + PAGE + queues
 
     def __dealloc__(self):
         if self.base != NULL:

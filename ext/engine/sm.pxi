@@ -2,7 +2,7 @@
 #
 # What the ring has no room for goes to the inbox. Order holds because the reader empties a sender's
 # ring before it takes that sender's inbox record, and the sender returns to the ring only when that
-# record is consumed.
+# record is consumed. A record has the bytes themselves, or names the cell that they are in.
 
 cdef struct InboxRecord:
     uint64_t sender
@@ -10,9 +10,17 @@ cdef struct InboxRecord:
     uint16_t padding
     uint16_t ring  # the sender's ring + 1, or 0
 
+cdef struct CellRecord:
+    Piece piece
+    Header header  # if the piece is the first of its frame
+
 cdef enum:
+    IN_CELL = 0xffff  # in place of a record's padding
+    FIRST_LINE = LINE - RING_PREFIX - HEADER_SIZE  # the payload that arrives with a ring's flag
+    CELL_FROM = 2 * KiB  # or from the second line, for a reply
+    CELLS_IN_RING = 32  # the most that a stalled reader has, besides those in its inbox
+    PREFETCHED = KiB
     FRAGMENT = 16 * KiB  # the reader copies one while the writer fills the next
-    BULK_FRAGMENT = 32 * KiB
     BULK_FROM = 64 * KiB
     ALIGN_FROM = 2 * KiB
     SIZE_CLASSES = 8  # powers of two from 256 KiB
@@ -43,39 +51,58 @@ cdef class SharedLink(Link):
     cdef ring ring
     cdef int ring_number  # + 1, or 0
     cdef bint in_inbox
-    cdef unsigned inbox_writes
+    cdef bint heard  # the latest record went the other way
+    cdef Segment pool  # of cells; both ends choose the same
+    cdef unsigned inbox_writes, cells_sent
+    cdef uint64_t cell_records[CELLS_IN_RING]  # where the latest end, in the ring
     cdef int pid
     cdef bint tried, reachable  # by process_vm_readv
     cdef Timing timings[SIZE_CLASSES]
 
-    cdef size_t write(self, const Header* header, const char* payload, size_t written) except? 0:
+    cdef size_t write(self, const Header* header, const char* payload, size_t written, Data source) except? 0:
         cdef size_t length, start = written, total = HEADER_SIZE + frame_size(header)
+        cdef bint by_cell = frame_size(header) > (FIRST_LINE if self.heard else CELL_FROM)
         while written < total:
             if self.in_inbox and self.ring_number:
                 self.in_inbox = not inbox_delivered(&self.inbox)
-            length = 0 if self.in_inbox else self.write_to_ring(header, payload, written, total)
-            length = length or self.write_to_inbox(header, payload, written, total)
+            by_cell = by_cell and has_cell(self.pool)
+            length = 0 if self.in_inbox else self.write_to_ring(header, payload, written, source, by_cell)
+            if length == 0 and (self.in_inbox or frame_kind(header) != DATA):  # a stream can wait for its ring
+                length = self.write_to_inbox(header, payload, written, source, by_cell)
             if length == 0:
                 break
             written += length
+        self.heard = False
         if written > start and self.mailbox.sleeping:
             wake(self.mailbox)
         return written
 
-    cdef inline size_t write_to_ring(self, const Header* header, const char* payload, size_t written,
-                                     size_t total) noexcept:
-        cdef size_t padding = padding_for(RING_PREFIX, payload, written, total)
-        cdef size_t length = min(padding + total - written, fragment_for(total) - RING_PREFIX)
+    cdef inline size_t write_to_ring(self, const Header* header, const char* payload, size_t written, Data source,
+                                     bint by_cell) noexcept:
+        cdef size_t total = HEADER_SIZE + frame_size(header)
+        cdef size_t padding = IN_CELL if by_cell else padding_for(RING_PREFIX, payload, written, total)
+        cdef size_t length = sizeof(CellRecord) if by_cell else min(padding + total - written,
+                                                                    fragment_for(total) - RING_PREFIX)
+        if by_cell and not ring_consumed(&self.ring, self.cell_records[self.cells_sent % CELLS_IN_RING]):
+            return 0
         cdef char* place = ring_reserve(&self.ring, &length)
         if place == NULL:
             return 0
-        if length < padding + HEADER_SIZE:
-            padding, length = 0, min(length, total - written)
-        fill_record(place + padding, length - padding, header, payload, written)
+        if by_cell:
+            self.cell_records[self.cells_sent % CELLS_IN_RING] = self.ring.position + 1
+            self.cells_sent += 1
+            written = self.write_to_cell(<CellRecord*>place, header, payload, written, source)
+        else:
+            if length < padding + HEADER_SIZE:
+                padding, length = 0, min(length, total - written)
+            fill_record(place + padding, length - padding, header, payload, written, source)
+            written = length - padding
         ring_publish(&self.ring, length, padding)
-        return length - padding
+        return written
 
-    cdef size_t write_to_inbox(self, const Header* header, const char* payload, size_t written, size_t total) noexcept:
+    cdef size_t write_to_inbox(self, const Header* header, const char* payload, size_t written, Data source,
+                               bint by_cell) noexcept:
+        cdef size_t total = HEADER_SIZE + frame_size(header)
         cdef size_t padding = padding_for(sizeof(InboxRecord), payload, written, total)
         cdef size_t length = min(sizeof(InboxRecord) + padding + total - written, fragment_for(total))
         cdef InboxRecord* record = <InboxRecord*>inbox_reserve(&self.inbox, my_name >> 32, &length)
@@ -85,14 +112,53 @@ cdef class SharedLink(Link):
         if not self.ring_number and self.inbox_writes % 1024 == SENDS_BEFORE_RING:
             self.claim_ring()
         length -= sizeof(InboxRecord)
-        if length < padding + HEADER_SIZE:
-            padding = 0
-        length = min(length - padding, total - written)
-        record[0] = InboxRecord(my_name, length, padding, self.ring_number)
-        fill_record(<char*>(record + 1) + padding, length, header, payload, written)
+        if by_cell and length >= sizeof(CellRecord):
+            record[0] = InboxRecord(my_name, 0, IN_CELL, self.ring_number)
+            length = self.write_to_cell(<CellRecord*>(record + 1), header, payload, written, source)
+        else:
+            if length < padding + HEADER_SIZE:
+                padding = 0
+            length = min(length - padding, total - written)
+            record[0] = InboxRecord(my_name, length, padding, self.ring_number)
+            fill_record(<char*>(record + 1) + padding, length, header, payload, written, source)
         inbox_publish(&self.inbox)
         self.in_inbox = self.connected = True
         return length
+
+    cdef inline size_t write_to_cell(self, CellRecord* record, const Header* header, const char* payload,
+                                     size_t written, Data source) noexcept:
+        cdef size_t size = frame_size(header), start = written - HEADER_SIZE if written else 0
+        cdef Piece piece
+        if not (type(source) is Multicast and self.pool is my_segment and
+                (<Multicast>source).share(payload + start - source.address, size - start, &piece)):
+            piece = fill_cell(self.pool, source, payload + start, min(size - start, <size_t>CELL_PAYLOAD))
+        record.piece, record.header = piece, header[0]
+        return HEADER_SIZE + start + piece.length - written
+
+    cdef inline int read(self, char* record, size_t length, size_t padding) except -1:
+        if not self.heard:
+            self.heard = True
+            if self.ring_number:  # taking the line of the reply from the peer that polls it takes as long as Python
+                prefetch_to_write(ring_at(&self.ring, self.ring.position))
+        if padding == IN_CELL:
+            return self.read_cell(<CellRecord*>record)
+        prefetch_start(record, length)
+        return self.consume(record + padding, length - padding)
+
+    cdef inline int read_cell(self, CellRecord* record) except -1:
+        cdef Piece piece = record.piece
+        cdef char* data = bytes_of(self.pool, piece)
+        prefetch_start(data - LINE, piece.length + LINE)
+        if self.remaining == 0:
+            self.consume(<char*>&record.header, HEADER_SIZE)
+        if type(self.reader) is Arrival and frame_kind(&self.header) == EAGER and self.pool is my_segment and (
+            hold(<Arrival>self.reader, piece, self.remaining)
+        ):
+            return self.stored(piece.length)
+        cdef size_t earlier = (frame_size(&self.header) - self.remaining) // CELL_PAYLOAD
+        self.consume(data, piece.length)
+        done_with(self.pool, piece, earlier)
+        return 0
 
     cdef void claim_ring(self) noexcept:
         cdef Segment segment = self.peer.job.segment
@@ -136,7 +202,7 @@ cdef void release_rings_of(uint32_t jobid) noexcept:
 
 
 cdef inline size_t fragment_for(size_t total) noexcept:
-    return FRAGMENT if total < BULK_FROM else BULK_FRAGMENT
+    return FRAGMENT if total < BULK_FROM else CELL_PAYLOAD
 
 
 cdef inline size_t padding_for(size_t prefix, const char* payload, size_t written, size_t total) noexcept:
@@ -148,13 +214,21 @@ cdef inline size_t padding_for(size_t prefix, const char* payload, size_t writte
 
 
 cdef inline void fill_record(char* place, size_t length, const Header* header, const char* payload,
-                             size_t written) noexcept:
+                             size_t written, Data source) noexcept:
     if written:
-        memcpy(place, payload + written - HEADER_SIZE, length)
+        source.emit(place, payload + written - HEADER_SIZE, length)
     else:
         # The line that the reader polls is written last, so that it is taken from it only once.
-        memcpy(place + HEADER_SIZE, payload, length - HEADER_SIZE)
+        source.emit(place + HEADER_SIZE, payload, length - HEADER_SIZE)
         memcpy(place, header, HEADER_SIZE)
+
+
+cdef inline void prefetch_start(const char* record, size_t length) noexcept:
+    """Ask for the lines after the first all at once, while the header is being matched."""
+    cdef size_t offset = LINE
+    while offset < min(length, <size_t>PREFETCHED + LINE):
+        prefetch(record + offset)
+        offset += LINE
 
 
 cdef SharedLink shared_link(Peer peer):
@@ -166,8 +240,10 @@ cdef SharedLink shared_link(Peer peer):
         link.attach(peer, "sm", "")
         link.mailbox = peer.job.segment.mailbox(slot)
         link.inbox = peer.job.segment.inbox_of(link.mailbox)
-        link.in_inbox = True
-        link.roomy_limit = min(<size_t>LARGEST_EAGER, peer.job.segment.inbox_size // 4)
+        link.in_inbox = link.emits = True
+        link.pool = my_segment if (
+            (my_segment.ranks, my_job.jobid) > (peer.job.segment.ranks, peer.job.jobid)) else peer.job.segment
+        link.roomy_limit = min(<size_t>LARGEST_EAGER, peer.job.segment.inbox_size // 32 * 17)
     return peer.shared
 
 
@@ -184,7 +260,7 @@ cdef inline int read_ring(int index) except -1:
     cdef char* record = ring_peek(&my_rings[index], &length, &padding)
     try:
         if ring_senders[index] != NULL:
-            (<Link>ring_senders[index]).consume(record + padding, length - padding)
+            (<SharedLink>ring_senders[index]).read(record, length, padding)
     finally:
         ring_consume(&my_rings[index], length)
     return 0
@@ -195,14 +271,14 @@ cdef int read_inbox() except -1:
     cdef InboxRecord* record = <InboxRecord*>inbox_peek(&my_inbox)
     cdef Peer peer = find_peer(record.sender)
     cdef SharedLink link = None if peer is None else shared_link(peer)
+    if link is not None and record.ring:
+        ring_senders[record.ring - 1] = <PyObject*>link
+        rings_in_use = max(rings_in_use, <int>record.ring)
+        if ring_ready(&my_rings[record.ring - 1]):
+            return read_ring(record.ring - 1)
     try:
         if link is not None:
-            if record.ring:
-                ring_senders[record.ring - 1] = <PyObject*>link
-                rings_in_use = max(rings_in_use, <int>record.ring)
-                while ring_ready(&my_rings[record.ring - 1]):
-                    read_ring(record.ring - 1)
-            link.consume(<char*>(record + 1) + record.padding, record.length)
+            link.read(<char*>(record + 1), record.padding + record.length, record.padding)
     finally:
         inbox_consume(&my_inbox)
     return 0
@@ -294,5 +370,6 @@ cdef int open_mailbox(Segment segment, int slot) except -1:
     my_inbox = segment.inbox_of(mailbox)
     for index in range(segment.rings):
         my_rings[index] = segment.ring_of(mailbox, index)
+    segment.stock.home = segment.stock.other = slot
     my_segment, my_mailbox = segment, mailbox
     return 0

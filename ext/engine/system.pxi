@@ -54,7 +54,9 @@ cdef extern from "queues.h" nogil:
     ctypedef struct inbox:
         uint64_t position
     ring ring_view(char* lines, void* consumed, uint64_t capacity)
+    void* ring_at(const ring*, uint64_t position)
     char* ring_reserve(ring*, size_t* length)
+    bint ring_consumed(ring*, uint64_t position)
     void ring_publish(ring*, size_t length, size_t padding)
     bint ring_ready(const ring*)
     char* ring_peek(const ring*, size_t* length, size_t* padding)
@@ -74,6 +76,8 @@ cdef extern from "atomics.h" nogil:
     void shared_publish(uint64_t*, uint64_t)
     uint64_t shared_exchange(uint64_t*, uint64_t)
     uint64_t shared_add(uint64_t*, uint64_t)
+    uint64_t shared_or(uint64_t*, uint64_t)
+    uint64_t shared_and(uint64_t*, uint64_t)
     uint32_t shared_load32 "shared_load"(uint32_t*)
     uint32_t shared_add32 "shared_add"(uint32_t*, uint32_t)
     bint shared_replace(uint64_t*, uint64_t expected, uint64_t value)
@@ -82,6 +86,8 @@ cdef extern from "atomics.h" nogil:
 cdef extern from "intrinsics.h" nogil:
     int trailing_zeros "__builtin_ctzll"(uint64_t)
     void cpu_relax()
+    void prefetch "__builtin_prefetch"(const void*)
+    void prefetch_to_write(const void*)
     void copy_past_cache(char* target, const char* source, size_t size)
     int leading_zeros "__builtin_clzll"(uint64_t)
     uint64_t swap_bytes "__builtin_bswap64"(uint64_t)

@@ -6,6 +6,7 @@ cdef enum:
     READ_AHEAD = 32 * KiB
     GATHER_BELOW = 4 * KiB  # below this, one copy costs less than an I/O vector
     READS_PER_TURN = 16
+    ROOMY_OVER_TCP = 512 * KiB
 
 cdef char socket_buffer[READ_AHEAD]
 cdef char small_frame[GATHER_BELOW]
@@ -47,7 +48,7 @@ cdef class TcpLink(Link):
     cdef void set_no_delay(self, int on) noexcept:
         setsockopt(self.fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on))
 
-    cdef size_t write(self, const Header* header, const char* payload, size_t written) except? 0:
+    cdef size_t write(self, const Header* header, const char* payload, size_t written, Data source) except? 0:
         cdef size_t size = frame_size(header)
         cdef iovec pieces[2]
         cdef msghdr message
@@ -82,10 +83,10 @@ cdef class TcpLink(Link):
                 if count == 0 or (errno != EAGAIN and errno != EINTR):
                     link_broke(self, strerror(errno).decode() if count else "the other side closed it")
                 return turn > 0
-            if wanted:
+            if wanted and not self.absorbing:
                 self.stored(count)
             else:
-                self.consume(socket_buffer, count)
+                self.consume(self.target if wanted else socket_buffer, count)
             if <size_t>count < (wanted or READ_AHEAD) or self.fd < 0 or not self.remaining:
                 break
         return True
@@ -125,7 +126,7 @@ cdef TcpLink new_tcp_link(Peer peer, str interface):
     cdef TcpLink link = TcpLink.__new__(TcpLink)
     link.fd = -1
     link.attach(peer, "tcp", interface)
-    link.roomy_limit = LARGEST_EAGER // 2
+    link.roomy_limit = ROOMY_OVER_TCP
     return link
 
 

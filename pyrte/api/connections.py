@@ -13,7 +13,7 @@ from pyrte.rank import runtime
 if TYPE_CHECKING:
     from pyrte.jobmap import NodeRecord
 
-LARGE = 260 << 10  # more than TCP sends at once, so that it is offered, and striped over every interface
+LARGE = 516 << 10  # more than TCP sends at once, so that it is offered, and striped over every interface
 
 
 class Connection(NamedTuple):
