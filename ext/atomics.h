@@ -15,9 +15,7 @@
 #define shared_and(word, value) atomic_fetch_and(ATOMIC(word), value)
 #define shared_fence() atomic_thread_fence(memory_order_seq_cst)
 
-static inline int shared_replace(uint64_t *word, uint64_t expected, uint64_t value)
-{
-    return atomic_compare_exchange_strong((_Atomic uint64_t *)word, &expected, value);
-}
+#define shared_replace(word, expected, value) \
+    atomic_compare_exchange_strong(ATOMIC(word), &(__typeof__(*(word))){expected}, value)
 
 #endif

@@ -154,6 +154,18 @@ def test_small_collectives_that_repeat(comm):
     assert len(set().union(*comm.allgather(results))) == 1
 
 
+@on_ranks(2, 3, 8)
+def test_buffer_collectives_on_the_faster_path(comm):
+    for _ in range(10):
+        comm.Barrier()
+    check_buffer_collectives(comm, (0, 1, 5, 6, 70, 71, 300, 512, 513, 1024, 4096, 4097, 3))
+    everyone = np.array([values(rank, 40 * comm.size).reshape(-1, 40) for rank in range(comm.size)])
+    comm.Alltoall(MPI.IN_PLACE, data := everyone[comm.rank].copy())
+    assert (data == everyone[:, comm.rank]).all()
+    comm.Reduce_scatter_block(MPI.IN_PLACE, data := everyone[comm.rank].copy())
+    assert (data[0] == everyone.sum(0)[comm.rank]).all()
+
+
 @on_ranks(3)
 def test_errors_on_the_faster_path(comm):
     for _ in range(20):

@@ -218,6 +218,7 @@ def test_a_blocked_rank_sleeps_and_lets_other_threads_run(comm):
 def test_a_finalizer_may_communicate(comm):
     class Noisy(bytearray):
         def __del__(self):
+            comm.Iprobe()  # would read the record again that is being read, if this ran too early
             comm.send("gone", 1 - comm.rank, 1)
 
     for size in (10, 1_000_000):
@@ -244,6 +245,48 @@ def test_messages_stay_whole_while_a_stalled_rank_has_the_shared_cells(comm):
         comm.Send(b"", 3, 1)
 
 
+@on_ranks(2)
+def test_allocated_memory_may_be_overwritten_as_soon_as_its_send_returns(comm):
+    """The receiver may be waiting, a moment late, busy, or sending too: each takes another path."""
+    draw, other = random.Random(5), 1 - comm.rank
+    outgoing, incoming = (np.frombuffer(MPI.Alloc_mem(400_000), int) for _ in range(2))
+    for turn in range(6000):
+        count, delay, both = (
+            draw.choice((800, 2000, 8000, 20_000, 50_000)),
+            draw.choice((0, 0, 3, 9, 90)),
+            draw.random(),
+        )
+        outgoing[:count] = turn
+        until = time.perf_counter() + delay * 1e-6 * (comm.rank != turn % 2)
+        while time.perf_counter() < until:
+            pass
+        if both < 0.2:
+            comm.Sendrecv(outgoing[:count], other, 0, incoming, other)
+        elif comm.rank == turn % 2:
+            comm.Send(outgoing[:count], other)
+            outgoing[:count] = -1
+            continue
+        else:
+            comm.Recv(incoming, other)
+        assert (incoming[:count] == turn).all()
+    if comm.rank == 0:
+        comm.Send(outgoing[:8000], 1, 1)  # must not need its receive
+    comm.Barrier()
+    assert comm.rank == 0 or comm.Recv(incoming, 0, 1) is None
+
+
+def test_allocated_memory_is_not_reused_while_an_array_has_it():
+    arrays = []
+    for turn in range(40):
+        memory = MPI.Alloc_mem(100_000 + turn)
+        arrays.append(np.frombuffer(memory, "u1"))
+        arrays[-1][:] = turn
+        MPI.Free_mem(memory)
+        if turn % 2:
+            arrays.pop()
+    assert [set(array) for array in arrays] == [{turn} for turn in range(0, 40, 2)]
+
+
 @on_ranks(20)
 def test_more_busy_senders_than_rings(comm):
     if comm.rank:
@@ -265,10 +308,12 @@ def test_large_messages_where_process_vm_readv_is_refused(lab):
             data = bytearray(content(9_000_000) if comm.rank == root else 9_000_000)
             comm.Bcast(data, root)
             assert data == content(9_000_000)
+            comm.Gather(data[:3_000_000], gathered := bytearray(9_000_000), root)  # the senders try to write it
+            assert comm.rank != root or gathered == data[:3_000_000] * 3
 
     as_user = ["setpriv", "--bounding-set", "-sys_ptrace"] * (os.geteuid() == 0)
-    for readable in (0, 2):  # one direction only, and neither
-        lab.start(*as_user, *PYRTE, "-n", 2, program, readable).succeed()
+    for readable in (0, 3):  # one direction only, and neither
+        lab.start(*as_user, *PYRTE, "-n", 3, program, readable).succeed()
 
 
 @pytest.mark.parametrize(

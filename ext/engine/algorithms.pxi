@@ -283,10 +283,17 @@ cdef int run_scan(Schedule s, Data mine, Data target, bint exclusive) except -1:
     return 0
 
 
+cdef inline bint outgrows_cache(Schedule s, Data block) noexcept:
+    """Whether such a block for each rank is too much to pass through the queues, rather than be copied once."""
+    return s.context.remote.size > 2 and block.size > SLICE and block.size * s.context.remote.size > 3 * MiB
+
+
 cdef int run_gather(Schedule s, Data mine, list blocks, int root) except -1:
     """`blocks` is None except at the root; `mine` is None where there is nothing to give."""
     cdef int rank
     if blocks is None:
+        if root != PROC_NULL and outgrows_cache(s, mine):
+            s.manner = BY_SENDER
         return 0 if root == PROC_NULL else s.send(mine, root, True)
     for rank in range(len(blocks)):
         if rank != root:
@@ -298,6 +305,8 @@ cdef int run_scatter(Schedule s, list blocks, Data mine, int root) except -1:
     cdef int rank
     if blocks is None:
         return 0 if root == PROC_NULL else s.receive(mine, root, True)
+    if outgrows_cache(s, blocks[len(blocks) - 1]):
+        s.manner = ONE_OF_MANY
     for rank in range(len(blocks)):
         if rank != root:
             s.send(blocks[rank], rank, True)
@@ -309,6 +318,8 @@ cdef int run_exchange(Schedule s, list outgoing, list incoming) except -1:
     """Every rank sends to every other, starting with its neighbour so that nobody is rushed."""
     cdef int distance, size = len(incoming), rank = s.context.rank % size
     cdef bint inter = s.context.inter
+    if outgrows_cache(s, outgoing[rank]):
+        s.manner = ONE_OF_MANY
     for distance in range(not inter, size):
         s.send(outgoing[(rank + distance) % size], (rank + distance) % size, True)
         s.receive(incoming[(rank - distance + size) % size], (rank - distance + size) % size, True)

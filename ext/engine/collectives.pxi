@@ -28,6 +28,13 @@ cdef class Blocks:
 
     cdef list blocks
     cdef Buffer whole  # if the blocks are slices of one packed buffer
+    cdef size_t count, size  # of those
+
+    cdef list listed(self):
+        cdef size_t i
+        if self.blocks is None:
+            self.blocks = [self.whole.slice(i * self.size, self.size) for i in range(self.count)]
+        return self.blocks
 
     cdef inline int unpack(self, Schedule s) except -1:
         if self.whole is not None and self.whole.address != self.whole.items:
@@ -39,12 +46,10 @@ cdef class Blocks:
 @cython.cdivision(True)
 cdef Blocks parse_per_rank(Schedule s, spec, int form, bint writable):
     cdef Blocks result = Blocks.__new__(Blocks)
-    cdef Py_ssize_t i, count = s.context.remote.size
-    cdef size_t size
+    cdef Py_ssize_t count = s.context.remote.size
     if form == REGULAR:
         result.whole = parse_target(spec, count) if writable else parse_buffer(spec, False, count)
-        size = result.whole.size // count
-        result.blocks = [result.whole.slice(i * size, size) for i in range(count)]
+        result.count, result.size = count, result.whole.size // count
     else:
         result.blocks = (parse_blocks if form == VECTOR else parse_typed_blocks)(spec, writable, count)
     return result
@@ -76,7 +81,7 @@ cdef object gather(Schedule s, sendbuf, recvbuf, int root, int form):
     cdef Data mine = None if root < 0 or (at_root and is_in_place(sendbuf)) else parse_buffer(sendbuf, False)
     s.open(GATHER, root)
     s.exact = form == REGULAR
-    run_gather(s, mine, target.blocks if at_root else None, root)
+    run_gather(s, mine, target.listed() if at_root else None, root)
     if at_root:
         target.unpack(s)
     return s.finish()
@@ -84,7 +89,7 @@ cdef object gather(Schedule s, sendbuf, recvbuf, int root, int form):
 
 cdef object scatter(Schedule s, sendbuf, recvbuf, int root, int form):
     cdef bint at_root = is_root(s.context, root)
-    cdef list blocks = parse_per_rank(s, sendbuf, form, False).blocks if at_root else None
+    cdef list blocks = parse_per_rank(s, sendbuf, form, False).listed() if at_root else None
     cdef Data mine = None if root < 0 or (at_root and is_in_place(recvbuf)) else parse_target(recvbuf)
     s.open(SCATTER, root)
     s.exact = form == REGULAR
@@ -94,25 +99,27 @@ cdef object scatter(Schedule s, sendbuf, recvbuf, int root, int form):
 
 cdef object allgather(Schedule s, sendbuf, recvbuf, int form):
     cdef Blocks target = parse_per_rank(s, recvbuf, form, True)
-    cdef Data mine = (target.blocks[s.context.rank] if is_in_place(sendbuf) and not s.context.inter else
+    cdef Data mine = (target.listed()[s.context.rank] if is_in_place(sendbuf) and not s.context.inter else
                       parse_buffer(sendbuf, False))
+    cdef bint on_board = form == REGULAR and target.size == mine.size and suits_board(s, mine.size)
     s.open(ALLGATHER)
-    run_allgather(s, mine, target.blocks)
+    if not (on_board and collect_on_board(s, mine, 0, mine.size, target.whole)):
+        run_allgather(s, mine, target.listed())
     target.unpack(s)
     return s.finish()
 
 
 cdef object alltoall(Schedule s, sendbuf, recvbuf, int form):
     cdef Blocks target = parse_per_rank(s, recvbuf, form, True)
+    cdef Blocks source = target if is_in_place(sendbuf) and not s.context.inter else (
+        parse_per_rank(s, sendbuf, form, False))
     cdef Data block
-    cdef list outgoing
-    if is_in_place(sendbuf) and not s.context.inter:
-        outgoing = [copy_of(block.address, block.size) for block in target.blocks]
-    else:
-        outgoing = parse_per_rank(s, sendbuf, form, False).blocks
+    cdef bint on_board = form == REGULAR and target.size == source.size and suits_board(s, source.whole.size)
     s.open(ALLTOALL)
     s.exact = form == REGULAR
-    run_exchange(s, outgoing, target.blocks)
+    if not (on_board and collect_on_board(s, source.whole, s.context.rank * source.size, source.size, target.whole)):
+        run_exchange(s, [copy_of(block.address, block.size) for block in target.listed()] if source is target else
+                     source.listed(), target.listed())
     target.unpack(s)
     return s.finish()
 
@@ -150,15 +157,13 @@ cdef object reduce_everywhere(Schedule s, sendbuf, recvbuf, op, int kind):
             mine = parse_buffer(sendbuf, False)
             check_alike(mine, target)
     set_operator(s, op, mine)
-    cdef bint on_board = kind == ALLREDUCE and reduces_on_board(s, mine)
+    cdef bint on_board = kind == ALLREDUCE and reduces_on_board(s, mine, mine.size)
     s.open(kind)
     s.size = mine.size
-    if on_board:
-        allreduce_on_board(s, mine, target)
-    elif kind == ALLREDUCE:
-        run_allreduce(s, mine, target)
-    else:
+    if kind != ALLREDUCE:
         run_scan(s, mine, target, kind == EXSCAN)
+    elif not (on_board and reduce_on_board(s, mine, 0, target)):
+        run_allreduce(s, mine, target)
     if recvbuf is not None:
         s.unpack(target)
     return s.finish()
@@ -179,14 +184,19 @@ cdef object reduce_scatter(Schedule s, sendbuf, recvbuf, counts, op, bint equal)
         raise ValueError("Reduce_scatter in place needs recvcounts")
     else:
         sizes = allgather_objects(new_schedule(context, True), target.size, True)
-    if sum(sizes) != whole.size or min(sizes) < 0 or not (overwrite or sizes[context.rank] == target.size):
+    if (not equal and (sum(sizes) != whole.size or min(sizes) < 0)) or not (
+        overwrite or sizes[context.rank] == target.size
+    ):
         raise ValueError(f"the shares of {sizes} bytes do not match a send buffer of {whole.size} bytes "
                          f"and a receive buffer of {target.size}")
     if whole.layout.element != target.layout.element:
         check_alike(whole, target)
     set_operator(s, op, whole)
+    cdef Data share = target.slice(0, sizes[context.rank])
+    cdef bint on_board = equal and reduces_on_board(s, whole, share.size)
     s.open(REDUCE_SCATTER)
-    run_reduce_scatter(s, whole, sizes, target.slice(0, sizes[context.rank]), overwrite)
+    if not (on_board and reduce_on_board(s, whole, context.rank * share.size, share)):
+        run_reduce_scatter(s, whole, sizes, share, overwrite)
     s.unpack(target)
     return s.finish()
 
@@ -216,7 +226,7 @@ cdef list allgather_objects(Schedule s, obj, bint within):
     s.open(ALLGATHER | OF_OBJECTS)
     if on_board and post_and_read(s, mine):
         s.finish()
-        return [posted_object(s, rank) for rank in range(context.local.size)]
+        return [posted_object(s, rank, mine) for rank in range(context.local.size)]
     if not gathers_first(s) and not (within and context.inter):
         blocks = awaited_from_each(context.remote.size)
         run_exchange(s, [mine] * len(blocks), blocks)
@@ -245,9 +255,9 @@ cdef object reduce_objects(Schedule s, obj, op, int kind):
     s.open(kind | OF_OBJECTS)
     if on_board and post_and_read(s, mine):
         s.finish()
-        total = posted_object(s, 0)
+        total = posted_object(s, 0, mine)
         for rank in range(1, s.context.local.size):
-            total = s.operator.apply(total, posted_object(s, rank))
+            total = s.operator.apply(total, posted_object(s, rank, mine))
         return total
     if kind == ALLREDUCE:
         run_allreduce(s, mine, target)

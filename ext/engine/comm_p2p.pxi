@@ -1,13 +1,20 @@
 # A communicator's point-to-point methods, and MPI.Message.
 
-cdef inline Operation send_to(Context context, Data data, int dest, int tag, int mode):
-    """None if the send is already complete."""
+cdef inline int check_destination(Context context, int dest, int tag) except -1:
     if not 0 <= dest < context.remote.size:
         if dest == PROC_NULL:
-            return None
+            return 0
         raise context.error(errors.ERR_RANK, f"cannot send to rank {dest}: there are {context.remote.size} ranks")
     if tag < 0:
         raise context.error(errors.ERR_TAG, f"cannot send with tag {tag}: a tag is 0 or more")
+    return 0
+
+
+cdef inline Operation send_to(Context context, Data data, int dest, int tag, int mode):
+    """None if the send is already complete."""
+    check_destination(context, dest, tag)
+    if dest == PROC_NULL:
+        return None
     if mode == BUFFERED:
         data.write_out()
         data = flattened(data) if data.parts is not None else copy_of(data.address, data.size)
@@ -106,8 +113,16 @@ cdef inline Exchange exchange(Context context, Data outgoing, int dest, int send
                               int recvtag, int mode):
     cdef Exchange both = Exchange.__new__(Exchange)
     both.receive = wanted_from(context, incoming, source, recvtag)
-    both.send = send_to(context, outgoing, dest, sendtag, mode)
-    if not both.receive.done:
+    check_destination(context, dest, sendtag)
+    cdef bint may_lend = outgoing.size >= LEND_FROM  # then the receive must be ready while the send waits
+    if may_lend and not both.receive.done:
+        start_receive(both.receive, context.id)
+    try:
+        both.send = send_to(context, outgoing, dest, sendtag, mode)
+    except BaseException:
+        both.receive.withdraw()
+        raise
+    if not may_lend and not both.receive.done:
         start_receive(both.receive, context.id)
     return both
 
@@ -129,7 +144,7 @@ cdef object probe(Context context, int source, int tag, Status status, bint bloc
     """An Arrival, NO_PROC or None."""
     cdef Arrival arrival = find_unexpected(context.id, source, tag)
     cdef Receive subject
-    cdef Waiter waiter = Waiter(0, False)
+    cdef Waiter waiter = Waiter(0, False, 0)
     if arrival is None:
         subject = wanted_from(context, None, source, tag)
         if subject.done:

@@ -92,18 +92,25 @@ cdef inline int pattern_of(Node* node) noexcept:
     return WILD_SOURCE * (node.source == ANY_SOURCE) + WILD_TAG * (node.tag == ANY_TAG)
 
 
-cdef inline void post(Receive receive, uint64_t channel) noexcept:
+cdef inline int post(Receive receive, uint64_t channel) except -1:
     global postings
+    cdef Peer sender = None if receive.rank == ANY_SOURCE else receive.senders.peer(receive.rank)
+    if sender is not None:
+        sender.wanted += 1
     postings += 1
     receive.order = postings
     Py_INCREF(receive)
     file_node(&posted, &receive.node, receive, channel, receive.rank, receive.tag)
     posted_with[pattern_of(&receive.node)] += 1
+    return 0
 
 
 cdef inline void unpost(Receive receive) noexcept:
     unfile_node(&posted, &receive.node)
     posted_with[pattern_of(&receive.node)] -= 1
+    cdef Peer sender = None if receive.node.source == ANY_SOURCE else <Peer>receive.senders.peers[receive.node.source]
+    if sender is not None:
+        sender.wanted -= 1
     Py_DECREF(receive)
 
 

@@ -49,7 +49,7 @@ cdef int run_chores() except -1:
 
 cdef inline void bury(obj) noexcept:
     """Call before dropping what may hold a user's object: its finalizer must wait for the drain to end."""
-    if draining and obj is not None and references(<PyObject*>obj) == 1:
+    if draining and obj is not None:
         graveyard.append(obj)
 
 

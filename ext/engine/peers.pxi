@@ -58,6 +58,7 @@ cdef class Peer:
     cdef readonly Link link  # carries every frame whose order matters
     cdef readonly list links  # all, with those that only receive or carry bulk data
     cdef bint awaits_farewell
+    cdef int wanted  # posted receives that name it
     cdef SharedLink shared
     cdef FabricLink fabric
     cdef size_t backlog  # bytes sent eagerly that it has not yet matched

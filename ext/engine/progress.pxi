@@ -5,6 +5,8 @@
 
 cdef enum:
     SPINS_WITH_GIL = 128  # a few microseconds: a quick reply does not pay for the GIL
+    CHOOSY_TURNS = 1000  # in which a collective leaves early messages in their rings
+    CHOOSY_YIELDS = 16
     MOST_EVENTS = 64
 
 cdef double SPIN_SECONDS = 2e-3
@@ -32,6 +34,7 @@ cdef uint64_t stalls = 0
 cdef struct Waiter:
     double since  # the last progress; 0 before the first pause
     bint stalled
+    uint64_t turns
 
 
 cdef inline void stir() noexcept:
@@ -97,7 +100,7 @@ cdef inline bint sockets_due(bint moved) noexcept:
     return True
 
 
-cdef bint progress() except -1:
+cdef bint progress(bint choosy=False) except -1:
     """One turn over all transports. Returns whether a peer's bytes moved."""
     global draining
     cdef bint moved = False
@@ -107,7 +110,7 @@ cdef bint progress() except -1:
     draining = True
     try:
         if my_mailbox != NULL:
-            moved = drain_shared()
+            moved = drain_shared(choosy)
         if fabric != NULL:
             moved |= poll_fabric()
         if sockets_due(moved):
@@ -124,9 +127,10 @@ cdef bint progress() except -1:
 cdef inline void offer_cpu() noexcept nogil:
     """Yield, and note whether anyone took the CPU: then spinning would only keep a peer waiting."""
     global contention
-    cdef double start = now()
+    cdef double start = 0 if crowded else now()
     sched_yield()
-    contention = 16 if now() - start > 2e-6 else max(contention - 1, 0)
+    if not crowded:
+        contention = 16 if now() - start > 2e-6 else max(contention - 1, 0)
 
 
 cdef int poll_once() except -1:
@@ -261,15 +265,17 @@ cdef int stalled(Waiter* waiter, Operation subject) except -1:
 cdef inline int step(Waiter* waiter, Operation subject) except -1:
     """One round of a loop that waits for `subject`."""
     cdef uint64_t known = changes
-    if progress():
-        waiter[0] = Waiter(0, False)
+    cdef uint64_t choosy_turns = CHOOSY_YIELDS if crowded or contention else CHOOSY_TURNS
+    waiter.turns += 1
+    if progress(type(subject) is Schedule and waiter.turns < choosy_turns):
+        waiter[0] = Waiter(0, False, 0)
     elif changes == known:
         pause(waiter, subject)
     return 0
 
 
 cdef inline int await_done(Operation operation) except -1:
-    cdef Waiter waiter = Waiter(0, False)
+    cdef Waiter waiter = Waiter(0, False, 0)
     while not operation.done:
         step(&waiter, operation)
     return 0
@@ -305,11 +311,11 @@ def wait_until(predicate, str description=None, timeout=None):
     """
     cdef Condition subject = Condition.__new__(Condition)
     cdef double limit = INFINITY if timeout is None else now() + timeout
-    cdef Waiter waiter = Waiter(now() - SPIN_SECONDS, False)  # daemons do not answer in microseconds
+    cdef Waiter waiter = Waiter(now() - SPIN_SECONDS, False, 0)  # daemons do not answer in microseconds
     subject.description = description if timeout is None else None
     while not predicate():
         if progress():
-            waiter = Waiter(0, False)
+            waiter = Waiter(0, False, 0)
         elif predicate():
             break
         elif now() < limit:
@@ -322,7 +328,7 @@ def wait_until(predicate, str description=None, timeout=None):
 def poll_until(predicate, str description):
     """As wait_until, for a condition that nobody rings the doorbell for."""
     cdef Condition subject = Condition.__new__(Condition)
-    cdef Waiter waiter = Waiter(now(), False)
+    cdef Waiter waiter = Waiter(now(), False, 0)
     subject.description = description
     while not predicate():
         if not progress():

@@ -2,16 +2,18 @@
 
 cdef enum:
     MESSAGE_COST = 384  # what an unexpected message takes besides its payload
-    CREDIT_STEP = 256 * KiB
+    CREDIT_STEP = 64 * KiB
+    CREDIT_STEP_BY_NETWORK = 512 * KiB
     ROOMY_BACKLOG = MiB
 
 cdef enum Manner:
     MATCHED_FIRST = 1  # a synchronous send
     ATTENDED = 2  # the sender stays in the call until the send is complete
     DROPPABLE = 4  # it is offered only because of the backlog
+    ONE_OF_MANY = 64  # the sender has so much for other ranks too that each should copy its own
+    BY_SENDER = 128  # the receiver expects so much from other ranks too that the sender should copy it
     UNWRITTEN = 32  # its sender packs it on the way, so it cannot be copied from there
 
-cdef double PATIENCE = 500e-6
 cdef double next_patience = 0
 cdef size_t backlog_limit = 32 * MiB  # per peer; start() lowers it for a large job
 cdef bint finished = False
@@ -38,6 +40,7 @@ cdef class Arrival(Chore):
     cdef bint whole
     cdef str loss  # why the rest will never come
     cdef Receive receive  # once matched
+    cdef Spans remote  # of an offer that does not carry its message
     cdef int held  # cells that still have the first `held_bytes`
     cdef size_t held_bytes
 
@@ -89,8 +92,9 @@ cdef int notify(Peer peer, int kind, uint64_t id, uint64_t value, Data payload=n
 
 cdef inline int give_credit(Peer peer, size_t size) except -1:
     cdef size_t credit = peer.credit + size + MESSAGE_COST
-    peer.credit = credit if credit < CREDIT_STEP else 0
-    if credit >= CREDIT_STEP:
+    cdef bint due = credit >= (CREDIT_STEP if peer.link is peer.shared else <size_t>CREDIT_STEP_BY_NETWORK)
+    peer.credit = 0 if due else credit
+    if due:
         notify(peer, CREDIT, 0, credit)
     return 0
 
@@ -163,29 +167,36 @@ cdef inline Operation new_send(Context context, Peer peer, int tag, Data data):
 
 cdef bint goes_eagerly(Link link, Data data, int manner) except -1:
     """For a message above the eager limit. Where there is room, a handshake would cost more than it saves."""
+    cdef Peer peer = link.peer
     return (
-        data.size <= link.roomy_limit and link.peer.backlog <= ROOMY_BACKLOG and link.queue is None
-        and not manner & MATCHED_FIRST and data.parts is None and not heap_block_around(data.address, data.size).offset
+        data.size <= link.roomy_limit and peer.backlog <= ROOMY_BACKLOG and link.queue is None and data.parts is None
+        and not manner & (MATCHED_FIRST | ONE_OF_MANY | BY_SENDER)
+        and not heap_block_around(data.address, data.size).offset
+        and not (peer.job.finished and <uint32_t>peer.name in peer.job.finished)  # it would drop it in silence
     )
 
 
-cdef int await_credit(Peer peer, int manner) except -1:
+cdef inline size_t window_for(size_t size) noexcept:
+    """The backlog from which a sender would rather wait."""
+    return min(max(16 * size, <size_t>3 * CREDIT_STEP), <size_t>ROOMY_BACKLOG)
+
+
+cdef int await_credit(Peer peer, size_t window, bint collective) except -1:
     """Let a receiver on this node catch up, so that the messages between the two stay in the caches.
 
-    It may not be receiving at all. A wait in vain is therefore short, and is not tried again for a hundred times
-    as long.
+    It may not be receiving at all. A wait in vain is therefore short, and is not tried again for fifty times as long.
     """
     global next_patience
-    cdef double time = now(), patience = PATIENCE * (8 if crowded else 1), deadline = time + patience
+    cdef double time = now(), patience = 10e-3 if collective else 4e-3 if crowded else 0.3e-3
+    cdef double deadline = time + patience
     cdef size_t before = peer.backlog
-    progress()
-    if not manner & ATTENDED or peer.shared is None or time < next_patience:
+    if time < next_patience:
         return 0
-    while peer.backlog > ROOMY_BACKLOG:
+    while peer.backlog > window and peer.job.ended is None:
         if peer.backlog < before:
             before, deadline = peer.backlog, now() + patience
         elif now() > deadline:
-            next_patience = deadline + 100 * patience
+            next_patience = deadline + 50 * patience
             break
         poll_once()
     return 0
@@ -199,8 +210,11 @@ cdef Operation start_send(Context context, uint64_t channel, Peer peer, int tag,
     cdef Operation send
     cdef Frame frame
     require_running()
-    if peer.backlog > ROOMY_BACKLOG:
-        await_credit(peer, manner)
+    if peer.backlog > 3 * CREDIT_STEP:
+        if manner & ATTENDED and peer.link is peer.shared and peer.backlog > window_for(data.size):
+            await_credit(peer, window_for(data.size), signature != 0)
+        if peer.backlog > (backlog_limit if small else <size_t>ROOMY_BACKLOG):
+            progress()  # credit may be waiting
     cdef Link link = peer.link
     if link is None and peer.job.ended is None:
         link = route(peer)
@@ -214,6 +228,10 @@ cdef Operation start_send(Context context, uint64_t channel, Peer peer, int tag,
         return send
     link.messages_sent += 1
     link.bytes_sent += data.size
+    if own_count and manner == ATTENDED and not signature and link is peer.shared and (
+        lend(<SharedLink>link, &header, data)
+    ):
+        return None
     if (peer.backlog > backlog_limit if small else not goes_eagerly(link, data, manner)):
         send = new_send(context, peer, tag, data)
         offer(send, &header, manner | (DROPPABLE if small else 0))

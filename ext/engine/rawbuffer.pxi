@@ -48,6 +48,9 @@ cdef class buffer:
         # The view holds the memory itself, so that release() cannot pull it away from an array.
         PyBuffer_FillInfo(view, self.data, self.data.address, self.data.size, self.readonly, flags)
 
+    def __releasebuffer__(self, Py_buffer* view):
+        """NumPy keeps its view only of a type that has this."""
+
     @property
     def address(self):
         return <uintptr_t>self.data.address
@@ -73,7 +76,7 @@ cdef class buffer:
     def toreadonly(self):
         return buffer_over(self.data, self.obj, True)
 
-    def release(self):
+    cpdef release(self):
         self.data = nothing
         self.obj = None
         self.readonly = False
@@ -107,7 +110,7 @@ cdef class buffer:
 
 
 cdef buffer buffer_over(Data data, obj, bint readonly):
-    cdef buffer result = buffer()
+    cdef buffer result = buffer.__new__(buffer)
     result.data = data
     result.obj = obj
     result.readonly = readonly

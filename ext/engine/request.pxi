@@ -62,17 +62,23 @@ cdef inline bint is_complete(Operation operation) except -1:
     return operation.done
 
 
+cdef inline bint is_on_offer(Operation operation) noexcept:
+    return type(operation) is Operation and operation.id and not operation.done
+
+
 cdef inline object wait_one(Request request, Status status, bint load):
     cdef Operation operation = active(request)
     end_bursts()
     if operation is not None:
+        if is_on_offer(operation):
+            attend(1)
         await_done(operation)
     return retire(request, operation, status, load)
 
 
 cdef list completed_among(list requests, bint block, bint just_one):
     """The indices of completed requests, or None if none is active."""
-    cdef Waiter waiter = Waiter(0, False)
+    cdef Waiter waiter = Waiter(0, False, 0)
     cdef AnyOf subject = AnyOf.__new__(AnyOf)
     cdef Operation operation
     cdef list indices = []
@@ -143,6 +149,8 @@ cdef list wait_all(requests, statuses, bint load):
     cdef list waiting = requests if type(requests) is list else list(requests)
     cdef Operation operation
     end_bursts()
+    if offered:
+        attend(sum([is_on_offer(active(request)) for request in waiting]))
     for request in waiting:
         operation = active(request)
         if operation is not None:

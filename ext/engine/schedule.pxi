@@ -92,6 +92,7 @@ cdef class Schedule(Operation):
     cdef Py_ssize_t played
     cdef bint playing, counted
     cdef bint exact  # each message must have the size that its receiver expects
+    cdef int manner  # of its sends
     cdef uint32_t signature
     cdef Operator operator
     cdef Layout layout
@@ -212,7 +213,7 @@ cdef class Schedule(Operation):
             if type(data) is Pickled:
                 (<Pickled>data).encode()
             operation = start_send(context, channel, members.peer(rank), self.tag, data,
-                                   ATTENDED if self.steps is None else 0, signature)
+                                   self.manner | (ATTENDED if self.steps is None else 0), signature)
             if operation is None:
                 return 0
         else:
@@ -239,7 +240,7 @@ cdef class Schedule(Operation):
         return self.outstanding is None
 
     cdef int block(self, int action) except -1:
-        cdef Waiter waiter = Waiter(0, False)
+        cdef Waiter waiter = Waiter(0, False, 0)
         while not self.settled(action):
             step(&waiter, self)
             self.check()
@@ -247,7 +248,9 @@ cdef class Schedule(Operation):
 
     cdef object finish(self):
         """End a blocking collective, or start a non-blocking one and return its request."""
-        self.wait()
+        global spare_schedule
+        if self.outstanding is not None or self.steps is not None:
+            self.wait()
         if self.steps is not None:
             self.run()
             return request_for(self)
@@ -256,6 +259,7 @@ cdef class Schedule(Operation):
             reason = stray_collective(self.context)
             if reason is not None:
                 raise self.context.error(errors.ERR_OTHER, reason)
+        spare_schedule = self
         return None
 
     cdef int run(self) except -1:
@@ -291,7 +295,7 @@ cdef class Schedule(Operation):
         cdef Operation operation = self.outstanding
         cdef int rank
         for rank in range(0 if self.board == NULL else self.board.size):
-            if self.context.local.departure(rank) and posting_of(self.board, rank).round < self.board.round:
+            if self.context.local.departure(rank) and is_missing(self.board, rank):
                 reason = f"rank {rank} has finished"
         while reason is None and operation is not None:
             reason = operation.reason if operation.done else operation.hopeless(waiting)
@@ -334,8 +338,16 @@ cdef class Schedule(Operation):
         return self.teams(-1)
 
 
+cdef Schedule spare_schedule = None  # of the latest blocking collective: making one takes a fifth of a Barrier
+
+
 cdef inline Schedule new_schedule(Context context, bint blocking):
-    cdef Schedule schedule = Schedule.__new__(Schedule)
+    global spare_schedule
+    cdef Schedule schedule = spare_schedule
+    spare_schedule = None
+    if schedule is None or references(<PyObject*>schedule) > 1:
+        schedule = Schedule.__new__(Schedule)
+    schedule.size, schedule.manner, schedule.operator, schedule.layout = 0, 0, None, None
     require_running()
     schedule.context = context
     if not blocking:

@@ -9,7 +9,8 @@ cdef enum:
     MOST_RINGS = 16
     BOARDS = 24
     BOARD_RANKS = 32
-    POSTING_SIZE = 1136
+    POSTING_SIZE = 560
+    POSTINGS = 4
     CACHED_MAPPINGS = 32
 
 cdef enum:
@@ -19,13 +20,15 @@ cdef struct RingControl:
     uint64_t writer  # a process name, or 0
     char apart[120]
     uint64_t consumed
-    char apart2[120]
+    uint64_t declined  # the end of the latest loan that the reader could not map
+    char apart2[112]
 
 cdef struct Posting:  # see board.pxi
     uint64_t round
     uint32_t signature
-    uint32_t size
-    char payload[POSTING_SIZE]
+    uint16_t size
+    uint16_t cpu
+    char payload[POSTING_SIZE]  # or if it is larger, a Piece
 
 cdef struct Mailbox:  # words that different processes write lie in different pairs of cache lines
     uint64_t sleeping
@@ -36,7 +39,9 @@ cdef struct Mailbox:  # words that different processes write lie in different pa
     char doorbell[88]
     uint64_t room_wanted
     char apart[120]
-    uint64_t copy_cursor  # ticket:32 | next chunk:32
+    uint64_t attended_through  # the rank is waiting for all of its offers up to this id
+    char apart6[120]
+    uint64_t copy_cursor  # ticket:32 | chunks claimed from the back:16 | from the front:16
     char apart2[120]
     uint64_t inbox_head
     char apart3[120]
@@ -45,11 +50,13 @@ cdef struct Mailbox:  # words that different processes write lie in different pa
     uint64_t cells_taken  # a bit each
     char apart5[120]
     RingControl rings[MOST_RINGS]
-    Posting postings[BOARDS][2]
+    Posting postings[BOARDS][POSTINGS]
 
 cdef struct Board:
-    int size
+    int size, rank
     uint64_t round
+    bint lending  # the latest posting is in `piece`
+    Piece piece
     bint unread  # the latest round was interrupted
     Posting* postings[BOARD_RANKS]
     Mailbox* mailboxes[BOARD_RANKS]
@@ -79,6 +86,7 @@ cdef class Segment:
     cdef char* cells  # of the first region
     cdef Stock stock
     cdef dict mappings  # offset -> Mapping, of other ranks' heap blocks
+    cdef Mapping latest
 
     def __cinit__(self, int fd, int ranks):
         """Map the segment of a job with `ranks` ranks on this node, and take over `fd`."""
@@ -121,20 +129,18 @@ cdef class Segment:
         mapping.size, mapping.offset = size, offset
         return mapping
 
-    cdef Mapping cached(self, HeapBlock block):
-        cdef Mapping mapping = self.mappings.pop(block.offset, None)
+    cdef Mapping cached(self, uint64_t offset, size_t size):
+        if self.latest is not None and self.latest.offset == offset:
+            return self.latest
+        cdef Mapping mapping = self.mappings.pop(offset, None)
         if mapping is None:
-            mapping = self.map(block.offset, block.size)
+            mapping = self.map(offset, size)
             if len(self.mappings) == CACHED_MAPPINGS:
                 del self.mappings[next(iter(self.mappings))]
-        self.mappings[block.offset] = mapping
+        self.mappings[offset] = self.latest = mapping
         return mapping
 
 
-from _bisect import bisect_right
-
-cdef list heap_starts = []  # the addresses of this rank's own blocks, sorted
-cdef list heap_extents = []  # their (offset, size)
 cdef Segment my_segment = None
 
 
@@ -142,49 +148,10 @@ cdef Segment my_segment = None
 @cython.final
 @cython.internal
 cdef class Mapping(Data):
-    """A block of a segment's heap."""
+    """Another rank's block of a segment's heap."""
 
     cdef uint64_t offset
-    cdef bint listed
-    cdef int reclaimer  # the pid that gives the pages back; a forked child must not
 
     def __dealloc__(self):
-        if self.address == NULL:
-            return
-        if self.listed and heap_starts is not None:
-            index = bisect_right(heap_starts, <uintptr_t>self.address) - 1
-            del heap_starts[index], heap_extents[index]
-        munmap(self.address, self.size)
-        if self.reclaimer == getpid() and my_segment is not None:
-            fallocate(my_segment.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, self.offset, self.size)
-
-
-def allocate_shared(size_t size):
-    """Zeroed memory that the node's other ranks can map, and its offset for them. None without a segment."""
-    if my_segment is None or unusable is not None:
-        return None
-    cdef size_t rounded = (size + PAGE) // PAGE * PAGE
-    cdef uint64_t offset = my_segment.size + shared_add(<uint64_t*>my_segment.base, rounded)
-    extend_file(my_segment.fd, offset + rounded)
-    cdef Mapping block = my_segment.map(offset, rounded)
-    block.reclaimer = getpid()
-    index = bisect_right(heap_starts, <uintptr_t>block.address)
-    heap_starts.insert(index, <uintptr_t>block.address)
-    heap_extents.insert(index, (offset, rounded))
-    block.listed = True
-    return buffer_over(block.slice(0, size), None, False), offset
-
-
-def map_block(Job job, uint64_t offset, size_t size):
-    """What a rank of `job` on this node got from allocate_shared."""
-    return buffer_over(job.segment.map(offset, size + 1).slice(0, size), None, False)
-
-
-cdef HeapBlock heap_block_around(char* address, size_t size) except *:
-    cdef HeapBlock block
-    cdef Py_ssize_t index = bisect_right(heap_starts, <uintptr_t>address) - 1 if heap_starts else -1
-    if index >= 0:
-        block = HeapBlock(heap_extents[index][0], heap_extents[index][1], <char*><uintptr_t>heap_starts[index])
-        if address + size <= block.address + block.size:
-            return block
-    return HeapBlock(0, 0, NULL)
+        if self.address != NULL:
+            munmap(self.address, self.size)

@@ -16,6 +16,7 @@ cdef struct CellRecord:
 
 cdef enum:
     IN_CELL = 0xffff  # in place of a record's padding
+    ON_LOAN = 0xfffe
     FIRST_LINE = LINE - RING_PREFIX - HEADER_SIZE  # the payload that arrives with a ring's flag
     CELL_FROM = 2 * KiB  # or from the second line, for a reply
     CELLS_IN_RING = 32  # the most that a stalled reader has, besides those in its inbox
@@ -29,7 +30,8 @@ cdef enum:
 
 cdef struct Timing:
     double cost[2]  # seconds per byte: by process_vm_readv, and streamed
-    unsigned count
+    uint64_t count, next_trial
+    bint streams
 
 cdef Mailbox* my_mailbox = NULL
 cdef inbox my_inbox
@@ -53,20 +55,18 @@ cdef class SharedLink(Link):
     cdef bint in_inbox
     cdef bint heard  # the latest record went the other way
     cdef Segment pool  # of cells; both ends choose the same
-    cdef unsigned inbox_writes, cells_sent
+    cdef unsigned inbox_writes, cells_sent, sends_before_loan
     cdef uint64_t cell_records[CELLS_IN_RING]  # where the latest end, in the ring
     cdef int pid
     cdef bint tried, reachable  # by process_vm_readv
-    cdef Timing timings[SIZE_CLASSES]
+    cdef Timing timings[2][SIZE_CLASSES]  # while this rank has nothing on offer itself, and while it has
 
     cdef size_t write(self, const Header* header, const char* payload, size_t written, Data source) except? 0:
         cdef size_t length, start = written, total = HEADER_SIZE + frame_size(header)
         cdef bint by_cell = frame_size(header) > (FIRST_LINE if self.heard else CELL_FROM)
         while written < total:
-            if self.in_inbox and self.ring_number:
-                self.in_inbox = not inbox_delivered(&self.inbox)
             by_cell = by_cell and has_cell(self.pool)
-            length = 0 if self.in_inbox else self.write_to_ring(header, payload, written, source, by_cell)
+            length = self.write_to_ring(header, payload, written, source, by_cell) if self.uses_ring() else 0
             if length == 0 and (self.in_inbox or frame_kind(header) != DATA):  # a stream can wait for its ring
                 length = self.write_to_inbox(header, payload, written, source, by_cell)
             if length == 0:
@@ -76,6 +76,11 @@ cdef class SharedLink(Link):
         if written > start and self.mailbox.sleeping:
             wake(self.mailbox)
         return written
+
+    cdef inline bint uses_ring(self) noexcept:
+        if self.in_inbox and self.ring_number:
+            self.in_inbox = not inbox_delivered(&self.inbox)
+        return not self.in_inbox
 
     cdef inline size_t write_to_ring(self, const Header* header, const char* payload, size_t written, Data source,
                                      bint by_cell) noexcept:
@@ -177,7 +182,7 @@ cdef class SharedLink(Link):
         self.pid = self.mailbox.pid
         if block.offset:
             try:
-                remote.mapping = mapping = self.peer.job.segment.cached(block)
+                remote.mapping = mapping = self.peer.job.segment.cached(block.offset, block.size)
                 remote.spans[0].address = mapping.address + (remote.spans[0].address - block.address)
                 remote.mapped = True
                 return True
@@ -259,7 +264,11 @@ cdef inline int read_ring(int index) except -1:
     cdef size_t length, padding
     cdef char* record = ring_peek(&my_rings[index], &length, &padding)
     try:
-        if ring_senders[index] != NULL:
+        if ring_senders[index] == NULL:
+            pass
+        elif padding == ON_LOAN:
+            borrow_loan(<SharedLink>ring_senders[index], <Loan*>record, index)
+        else:
             (<SharedLink>ring_senders[index]).read(record, length, padding)
     finally:
         ring_consume(&my_rings[index], length)
@@ -284,13 +293,30 @@ cdef int read_inbox() except -1:
     return 0
 
 
-cdef inline bint drain_shared() except -1:
-    """Read from each queue until an operation completes: the message after that may soon have its receive."""
+cdef inline bint is_early(int index) noexcept:
+    """Whether a ready ring starts with a collective's message, from a rank that no receive names."""
+    cdef size_t length, padding
+    cdef char* record = ring_peek(&my_rings[index], &length, &padding)
+    if ring_senders[index] == NULL or (<Link>ring_senders[index]).peer.wanted or padding == ON_LOAN or (
+        <Link>ring_senders[index]
+    ).remaining:
+        return False
+    cdef Header* header = &(<CellRecord*>record).header if padding == IN_CELL else <Header*>(record + padding)
+    return frame_kind(header) == EAGER and header.channel & 3 != POINT_TO_POINT
+
+
+cdef inline bint drain_shared(bint choosy) except -1:
+    """Read from each queue until an operation completes: the message after that may soon have its receive.
+
+    So may an early message, which a `choosy` turn leaves where it is.
+    """
     cdef int index, records = 0, limit
     cdef uint64_t before
     for index in range(rings_in_use):
         before, limit = completions, records + RECORDS_PER_TURN
-        while completions == before and records < limit and ring_ready(&my_rings[index]):
+        while completions == before and records < limit and ring_ready(&my_rings[index]) and not (
+            choosy and is_early(index)
+        ):
             read_ring(index)
             records += 1
     before, limit = completions, records + RECORDS_PER_TURN

@@ -22,7 +22,7 @@ from libc.math cimport INFINITY, NAN, copysign, fabs, frexp, ldexp, rint
 from libc.stdint cimport (
     int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t,
 )
-from libc.stdlib cimport calloc, free, malloc
+from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memcmp, memcpy, memmove, memset, strerror
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap
 from posix.stdlib cimport posix_memalign
@@ -81,6 +81,7 @@ cdef extern from "atomics.h" nogil:
     uint32_t shared_load32 "shared_load"(uint32_t*)
     uint32_t shared_add32 "shared_add"(uint32_t*, uint32_t)
     bint shared_replace(uint64_t*, uint64_t expected, uint64_t value)
+    bint shared_replace32 "shared_replace"(uint32_t*, uint32_t expected, uint32_t value)
     void shared_fence()
 
 cdef extern from "intrinsics.h" nogil:
@@ -151,6 +152,7 @@ cdef extern from "<sys/mman.h>":
     enum: MADV_HUGEPAGE
 
 cdef extern from "<sched.h>" nogil:
+    int sched_getcpu()
     int sched_yield()
 
 

@@ -23,9 +23,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-SHARED_FROM = 4096  # smaller blocks of Alloc_mem would gain nothing from a mapping of their own
-_allocations: dict[int, engine.buffer] = {}  # they live until Free_mem, even if only their address is kept
-
 
 class _Status:
     initialized = False
@@ -134,26 +131,6 @@ def Aint_add(base: int, disp: int) -> int:
 
 def Aint_diff(addr1: int, addr2: int) -> int:
     return addr1 - addr2
-
-
-def Alloc_mem(size: int, info: Info = INFO_NULL) -> engine.buffer:
-    """Memory that the node's other ranks can map, so that a message from it takes one plain copy."""
-    if size < 0:
-        raise MPIError(error_classes.ERR_ARG, f"cannot allocate {size} bytes")
-    try:
-        shared = engine.allocate_shared(size) if size >= SHARED_FROM else None
-        memory = engine.buffer.allocate(size) if shared is None else shared[0]
-    except (OSError, MemoryError) as error:
-        raise MPIError(error_classes.ERR_NO_MEM, f"cannot allocate {size} bytes: {error}") from None
-    _allocations[memory.address] = memory[:]
-    return memory
-
-
-def Free_mem(mem: Any) -> None:
-    if _allocations.pop(engine.address_of(mem), None) is None:
-        raise MPIError(error_classes.ERR_BASE, "this memory is not from Alloc_mem, or has been freed")
-    if isinstance(mem, engine.buffer):
-        mem.release()
 
 
 def Attach_buffer(buf: Any) -> None:

@@ -1,0 +1,134 @@
+# This rank's blocks in its segment's heap: the memory of Alloc_mem and of shared windows.
+
+cdef enum:
+    SPARE_MAPPINGS = 8
+    SPARE_MAPPED_BYTES = 64 * MiB
+
+cdef HeapBlock* own_blocks = NULL  # by address
+cdef size_t own_count = 0, own_room = 0
+# Freed blocks keep their pages, and their mappings in the peers, for the next Alloc_mem.
+cdef HeapBlock spare_mappings[SPARE_MAPPINGS]
+cdef int next_unmapped = 0
+
+
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class OwnBlock(Data):
+    cdef HeapBlock place
+    cdef bint reusable  # no other rank writes to it
+
+    def __dealloc__(self):
+        global next_unmapped
+        cdef int i
+        if self.place.offset and self.reusable and self.place.size <= SPARE_MAPPED_BYTES // SPARE_MAPPINGS:
+            for i in range(SPARE_MAPPINGS):
+                if not spare_mappings[i].offset:
+                    spare_mappings[i] = self.place
+                    return
+            next_unmapped = (next_unmapped + 1) % SPARE_MAPPINGS
+            drop_block(spare_mappings[next_unmapped])
+            spare_mappings[next_unmapped] = self.place
+        elif self.place.offset:
+            drop_block(self.place)
+
+
+cdef inline size_t blocks_up_to(char* address) noexcept:
+    """How many of this rank's blocks begin at or before `address`."""
+    cdef size_t middle, low = 0, high = own_count
+    while low < high:
+        middle = (low + high) // 2
+        if own_blocks[middle].address <= address:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+cdef inline HeapBlock heap_block_around(char* address, size_t size) noexcept:
+    cdef size_t count = blocks_up_to(address)
+    if count and address + size <= own_blocks[count - 1].address + own_blocks[count - 1].size:
+        return own_blocks[count - 1]
+    return HeapBlock(0, 0, NULL)
+
+
+cdef int make_block(HeapBlock* block, size_t size) except -1:
+    global own_blocks, own_count, own_room
+    cdef HeapBlock* larger
+    if own_count == own_room:
+        larger = <HeapBlock*>realloc(own_blocks, (2 * own_room + 16) * sizeof(HeapBlock))
+        if larger == NULL:
+            raise MemoryError
+        own_blocks, own_room = larger, 2 * own_room + 16
+    cdef uint64_t offset = my_segment.size + shared_add(<uint64_t*>my_segment.base, size)
+    extend_file(my_segment.fd, offset + size)
+    cdef char* address = map_shared(my_segment.fd, offset, size)
+    block[0] = HeapBlock(offset, size, address)
+    cdef size_t index = blocks_up_to(block.address)
+    memmove(own_blocks + index + 1, own_blocks + index, (own_count - index) * sizeof(HeapBlock))
+    own_blocks[index] = block[0]
+    own_count += 1
+    return 0
+
+
+cdef void drop_block(HeapBlock block) noexcept:
+    global own_count
+    cdef size_t after = blocks_up_to(block.address)
+    memmove(own_blocks + after - 1, own_blocks + after, (own_count - after) * sizeof(HeapBlock))
+    own_count -= 1
+    munmap(block.address, block.size)
+    if my_segment is not None and my_mailbox.pid == getpid():  # a forked child must leave the pages to its parent
+        fallocate(my_segment.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, block.offset, block.size)
+
+
+cdef OwnBlock take_own_block(size_t size, bint reusable):
+    cdef OwnBlock block = OwnBlock.__new__(OwnBlock)
+    cdef size_t rounded = (size + PAGE) // PAGE * PAGE
+    cdef int i
+    for i in range(SPARE_MAPPINGS if reusable else 0):
+        if spare_mappings[i].offset and rounded <= spare_mappings[i].size <= rounded + rounded // 2:
+            block.place = spare_mappings[i]
+            spare_mappings[i].offset = 0
+            break
+    else:
+        make_block(&block.place, rounded)
+    block.address, block.size, block.reusable = block.place.address, size, reusable
+    return block
+
+
+def allocate_shared(size_t size):
+    """Zeroed memory that the node's other ranks can map, and its offset for them. None without a segment."""
+    if my_segment is None or unusable is not None:
+        return None
+    cdef OwnBlock block = take_own_block(size, False)
+    return buffer_over(block, None, False), block.place.offset
+
+
+def map_block(Job job, uint64_t offset, size_t size):
+    """What a rank of `job` on this node got from allocate_shared."""
+    return buffer_over(job.segment.map(offset, size + 1).slice(0, size), None, False)
+
+
+cdef dict allocations = {}  # by address: they live until Free_mem, even if only the address is kept
+
+
+def Alloc_mem(Py_ssize_t size, info=None):
+    """Memory that the node's other ranks can map, so that a message from it takes one plain copy."""
+    cdef Data data
+    if size < 0:
+        raise MPIError(errors.ERR_ARG, f"cannot allocate {size} bytes")
+    try:
+        data = new_data(size) if size < LEND_FROM or my_segment is None or unusable is not None else (
+            take_own_block(size, True))
+    except (OSError, MemoryError) as error:
+        raise MPIError(errors.ERR_NO_MEM, f"cannot allocate {size} bytes: {error}") from None
+    allocations[<uintptr_t>data.address] = data
+    return buffer_over(data, None, False)
+
+
+def Free_mem(mem):
+    cdef Data data = (<buffer>mem).data if type(mem) is buffer else raw_memory(mem, False)
+    if allocations.pop(<uintptr_t>data.address, None) is None:
+        raise MPIError(errors.ERR_BASE, "this memory is not from Alloc_mem, or has been freed")
+    if type(mem) is buffer:
+        (<buffer>mem).release()
