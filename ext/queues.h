@@ -82,7 +82,6 @@ static inline void ring_publish(ring *r, size_t length, size_t padding)
     record->length = (uint16_t)length;
     record->padding = (uint16_t)padding;
     atomic_store_explicit(&record->stamp, stamp, memory_order_release);
-    __builtin_prefetch(ring_at(r, r->position + lines_for(sizeof(ring_record) + length))); /* for the next look */
 }
 
 static inline int ring_ready(const ring *r)

@@ -80,9 +80,10 @@ def fuzz_pickles(draw, samples):
 
 
 def wire_form(value):
-    MPI.COMM_SELF.send(value, 0)
-    MPI.COMM_SELF.Probe(status=(status := MPI.Status()))
+    request, status = MPI.COMM_SELF.isend(value, 0), MPI.Status()
+    MPI.COMM_SELF.Probe(status=status)
     MPI.COMM_SELF.Recv(data := bytearray(status.count))
+    request.wait()
     return data
 
 
@@ -92,6 +93,7 @@ def main(rounds=20_000, seed=0):
         {"a": shared, 7: (shared, b"bytes", None, True, 2**40)},
         np.ones((2, 3), order="F"),
         [np.float64(1), np.int64(2), np.arange(3)],
+        [1j, np.bool_(1), np.float32(2), bytearray(3), {"é": list(range(300))}],
     ]
     samples = [wire_form(value) for value in values]
     for number in range(rounds):

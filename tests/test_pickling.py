@@ -6,6 +6,7 @@ import pickle
 
 import numpy as np
 import pytest
+from fuzz import wire_form
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -18,6 +19,10 @@ LEAVES = (
     | st.floats().map(np.float64) | st.integers(-(2**63), 2**63 - 1).map(np.int64)
     | arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0))
     | arrays.arrays("f8", (2, 3)).map(np.asfortranarray)
+    | arrays.arrays("i2", (3, 4, 5)).flatmap(lambda array: arrays.basic_indices(array.shape).map(array.__getitem__))
+    | st.permutations(range(3)).map(np.arange(24).reshape(2, 3, 4).transpose)
+    | st.sampled_from(["f4", "i4", "?", "c16"]).map(np.dtype).flatmap(arrays.from_dtype)
+    | st.binary().map(bytearray) | st.text(st.characters(min_codepoint=0xD7FE, max_codepoint=0xD802))
 )  # fmt: skip
 VALUES = st.recursive(
     LEAVES,
@@ -29,25 +34,18 @@ VALUES = st.recursive(
 def shape_of(value, seen=None):
     """Everything that can be told of a value: types, bits, memory order, and which parts are the same object."""
     seen = {} if seen is None else seen
-    if isinstance(value, (list, dict, np.ndarray)):
+    if isinstance(value, (list, dict, bytearray, np.ndarray)):
         if id(value) in seen:
             return "again", seen[id(value)]
         seen[id(value)] = len(seen)
     if isinstance(value, np.ndarray):
-        return type(value), value.dtype, value.shape, value.flags.f_contiguous, value.flags.writeable, value.tobytes()
+        order = [stride for stride, length in zip(value.strides, value.shape, strict=True) if length > 1 and value.size]
+        return type(value), value.dtype, value.shape, order, value.flags.writeable, value.tobytes()
     if isinstance(value, (list, tuple)):
         return type(value), [shape_of(item, seen) for item in value]
     if isinstance(value, dict):
         return type(value), [(shape_of(key, seen), shape_of(item, seen)) for key, item in value.items()]
     return type(value), pickle.dumps(value)
-
-
-def wire_form(value):
-    request, status = comm.isend(value, 0), MPI.Status()
-    comm.Probe(status=status)
-    comm.Recv(data := bytearray(status.count))
-    request.wait()
-    return data
 
 
 @given(VALUES)
@@ -70,6 +68,11 @@ def cycle():
         lambda: [[index] for index in range(600)] * 2,
         lambda: [[[[[[[[[[[[[[[[1]]]]]]]]]]]]]]]],
         lambda: "x" * 70_000,
+        lambda: ["é" * 300_000, b"x" * 600_000],
+        lambda: [list(range(-300, 9000)), {str(key): key / 2 for key in range(700)}, tuple(range(257))],
+        lambda: [0.5] * 40_000 + [np.ones(6000) for _ in range(9)],
+        lambda: [1] * 5000 + [{2}],
+        lambda: {"k": np.arange(90_000).reshape(300, 300)[::-2, 1:], "z": np.ones((50, 50, 50)).transpose(1, 0, 2)},
         lambda: [np.ones(5000)] * 3 + [np.zeros(5000) for _ in range(5)],
         lambda: [np.arange(20_000.0).reshape(100, 200).T] * 2,
         lambda: collections.OrderedDict(u=np.arange(100_000), v=np.arange(100_000)[::2], w=np.ones(9000, "M8[s]")),

@@ -1,4 +1,4 @@
-# A pickler for small built-in objects and plain arrays. It writes ordinary pickles, which any
+# A pickler for built-in objects and plain arrays. It writes ordinary pickles, which any
 # unpickler reads, but skips the set-up that dominates pickle's time. It runs no Python code.
 
 cdef enum:
@@ -21,6 +21,7 @@ cdef enum:
     EMPTY_DICT = 0x7d
     PROTO = 0x80
     TUPLE1 = 0x85
+    TUPLE2 = 0x86
     NEWTRUE = 0x88
     NEWFALSE = 0x89
     LONG1 = 0x8a
@@ -28,18 +29,20 @@ cdef enum:
     BYTEARRAY8 = 0x96
     NEXT_BUFFER = 0x97
 
-    MOST_ITEMS = 1024  # past this pickle is as fast, and giving up late would waste more
+    BATCH = 256  # items that the reader has on its stack for one container
     MOST_DEPTH = 12
     MOST_MEMOS = 255
     MEMO_SLOTS = 512
     MOST_DIMENSIONS = 64
     SEPARATE_FROM = 48 * KiB  # an array this large travels as a part of its own, uncopied
     MOST_SEPARATE = 4096
-    SCRATCH_SIZE = 64 * KiB
+    SCRATCH_SIZE = 512 * KiB  # giving up any later would waste too much
 
 cdef bytes ARRAY_CLASS = b"cnumpy\nndarray\n("
-cdef bytes FLOAT64_CLASS = b"cnumpy\nfloat64\n"
-cdef bytes INT64_CLASS = b"cnumpy\nint64\n"
+cdef list SCALAR_CLASSES = [b"cbuiltins\ncomplex\n"] + [f"cnumpy\n{name}\n".encode() for name in NUMPY_SCALARS]
+
+cdef enum:  # places in that list, and in scalar_kinds
+    COMPLEX, FLOAT64, INT64, FLOAT32, INT32, NUMPY_BOOL, COMPLEX128
 
 cdef struct Memo:
     PyObject* obj
@@ -48,14 +51,15 @@ cdef struct Memo:
 
 cdef struct Encoder:
     char* cursor
-    int items
+    bint memoizes  # most objects have nothing in them twice, so the first attempt does not
+    bint repeats
     int memos
     int arrays
 
-cdef char scratch[SCRATCH_SIZE + KiB]  # the slack takes what is written without a check: opcodes and shapes
+cdef char scratch[SCRATCH_SIZE + 2 * KiB]  # the slack takes what is written without a check: opcodes and shapes
 cdef Memo memo_table[MEMO_SLOTS]
 cdef uint64_t memo_generation = 0
-cdef PyObject* separate_arrays[MOST_ITEMS]
+cdef PyObject* separate_arrays[MOST_SEPARATE]
 
 
 cdef inline void put(Encoder* out, uint8_t byte) noexcept:
@@ -107,26 +111,36 @@ cdef inline void put_letter(Encoder* out, char letter) noexcept:
 cdef bint put_array(Encoder* out, obj) noexcept:
     """ndarray(shape, code, data, 0, None, order)"""
     cdef size_t count
-    cdef PlainType* plain = plain_array(obj, &count)
     cdef ArrayFields* array = <ArrayFields*><void*>obj
+    cdef PlainType* plain = plain_type_of(array, &count)
     cdef int axis
-    if plain == NULL or array.ndim > MOST_DIMENSIONS:
+    if plain == NULL or array.ndim > MOST_DIMENSIONS or out.arrays == MOST_SEPARATE:
         return False
+    for axis in range(1, 0 if array.ndim < 3 or array.flags & (C_ORDER | FORTRAN_ORDER) else array.ndim):
+        if array.strides[axis - 1] < array.strides[axis]:  # NumPy may keep such an order of the axes
+            return False
+    cdef uint64_t size = count * plain.itemsize
     put_raw(out, PyBytes_AS_STRING(ARRAY_CLASS), len(ARRAY_CLASS))
     put(out, MARK)
     for axis in range(array.ndim):
         put_int(out, array.shape[axis])
     put(out, TUPLE)
     put_letter(out, plain.code)
-    if count * plain.itemsize >= SEPARATE_FROM:
+    if size >= SEPARATE_FROM:
         put(out, NEXT_BUFFER)
         separate_arrays[out.arrays] = <PyObject*>obj
         out.arrays += 1
-    elif not put_sized(out, BYTEARRAY8, 8, array.data, count * plain.itemsize):
+    elif <size_t>(out.cursor - scratch) + size > SCRATCH_SIZE:
         return False
+    elif array.flags & (C_ORDER | FORTRAN_ORDER):
+        put_sized(out, BYTEARRAY8, 8, array.data, size)
+    else:
+        put(out, BYTEARRAY8)
+        put_raw(out, &size, 8)
+        out.cursor = pack_strided(out.cursor, array.data, array, 0, plain.itemsize)
     put_int(out, 0)
     put(out, NONE)
-    put_letter(out, b"C" if array.flags & C_ORDER else b"F")
+    put_letter(out, b"F" if array.flags & (C_ORDER | FORTRAN_ORDER) == FORTRAN_ORDER else b"C")
     put(out, TUPLE)
     put(out, REDUCE)
     return True
@@ -140,44 +154,101 @@ cdef inline Memo* find_memo(PyObject* obj) noexcept:
 
 
 cdef inline void remember(Encoder* out, Memo* memo, int index) noexcept:
-    if memo != NULL:
+    if memo != NULL and out.memoizes:
         memo.index = index
         put(out, BINPUT)
         put(out, index)
 
 
-cdef bint put_items(Encoder* out, sequence, Py_ssize_t count, int depth, uint8_t closing) except -1:
-    cdef Py_ssize_t i
-    if count > MOST_ITEMS:
+cdef bint put_scalar(Encoder* out, obj) except -1:
+    """kind(number) or kind(real, imaginary)"""
+    cdef Py_ssize_t place = 0
+    while scalar_kinds[place] is not type(obj):
+        place += 1
+        if place == len(scalar_kinds):
+            return False
+    put_raw(out, PyBytes_AS_STRING(SCALAR_CLASSES[place]), len(<bytes>SCALAR_CLASSES[place]))
+    if place == COMPLEX or place == COMPLEX128:
+        put_float(out, PyComplex_RealAsDouble(obj))
+        put_float(out, PyComplex_ImagAsDouble(obj))
+    elif place == FLOAT64 or place == FLOAT32:
+        if place == FLOAT32 and isnan(obj):  # widening may change its bits
+            return False
+        put_float(out, obj)
+    else:
+        put_int(out, bool(obj) if place == NUMPY_BOOL else obj.__index__())
+    put(out, TUPLE2 if place == COMPLEX or place == COMPLEX128 else TUPLE1)
+    put(out, REDUCE)
+    return True
+
+
+cdef bint put_text(Encoder* out, str text) except -1:
+    cdef Py_ssize_t size
+    cdef const char* data
+    if len(text) > SCRATCH_SIZE or not (PyUnicode_IS_ASCII(text) or PyUnicode_KIND(text) == 1 or is_encodable(text)):
+        return False
+    data = PyUnicode_AsUTF8AndSize(text, &size)
+    return put_sized(out, SHORT_BINUNICODE, 1, data, size) if size < 256 else put_sized(out, BINUNICODE, 4, data, size)
+
+
+cdef bint is_encodable(str text) noexcept:
+    """Asking would make an exception, and so could run a finalizer."""
+    cdef Py_UCS4 letter
+    for letter in text:
+        if 0xd800 <= <uint32_t>letter <= 0xdfff:
+            return False
+    return True
+
+
+cdef inline bint put_item(Encoder* out, PyObject* item, Py_ssize_t number, int depth, uint8_t closing) except -1:
+    """One of the items between a MARK and the `closing` that adds them to their container."""
+    if number and number % BATCH == 0:
+        put(out, closing)
+        put(out, MARK)
+    return put_object(out, item, depth + 1)
+
+
+cdef bint put_items(Encoder* out, container, int depth, uint8_t closing) except -1:
+    cdef Py_ssize_t i = 0, position = 0, count = len(container)
+    cdef PyObject* key
+    cdef PyObject* value
+    if count > (BATCH if closing == TUPLE else SCRATCH_SIZE // 12):
         return False
     put(out, MARK)
-    for i in range(count):
-        if not put_object(out, items_of(sequence)[i], depth + 1):
-            return False
+    if closing == SETITEMS:
+        while PyDict_Next(container, &position, &key, &value):
+            if not put_item(out, key, i, depth, closing) or not put_item(out, value, i + 1, depth, closing):
+                return False
+            i += 2
+    else:
+        for i in range(count):
+            if not put_item(out, items_of(container)[i], i, depth, closing):
+                return False
     put(out, closing)
     return True
 
 
-cdef bint put_object(Encoder* out, PyObject* pointer, int depth) except -1:
+cdef inline bint put_object(Encoder* out, PyObject* pointer, int depth) except -1:
     """False if the object is not one of the simple kinds."""
+    cdef int overflow
+    if depth > MOST_DEPTH or out.cursor - scratch > SCRATCH_SIZE:
+        return False
+    if PyFloat_CheckExact(<object>pointer):
+        put_float(out, PyFloat_AS_DOUBLE(<object>pointer))
+        return True
+    if PyLong_CheckExact(<object>pointer):
+        put_int(out, PyLong_AsLongLongAndOverflow(<object>pointer, &overflow))
+        return not overflow
+    return put_other(out, pointer, depth)
+
+
+cdef bint put_other(Encoder* out, PyObject* pointer, int depth) except -1:
     cdef bint shared = depth == 0 or references(pointer) > 1  # with one reference it cannot come up again
     cdef Memo* memo = NULL
-    cdef int index = 0, overflow
-    cdef Py_ssize_t size, position = 0
-    cdef PyObject* key
-    cdef PyObject* value
-    cdef const char* text
+    cdef int index = 0
+    cdef bint simple
     obj = <object>pointer
     kind = type(obj)
-    out.items += 1
-    if out.items > MOST_ITEMS or depth > MOST_DEPTH or out.cursor - scratch > SCRATCH_SIZE:
-        return False
-    if kind is float:
-        put_float(out, PyFloat_AS_DOUBLE(obj))
-        return True
-    if kind is int:
-        put_int(out, PyLong_AsLongLongAndOverflow(obj, &overflow))
-        return not overflow
     if obj is None or kind is bool:
         put(out, NONE if obj is None else NEWTRUE if obj is True else NEWFALSE)
         return True
@@ -185,6 +256,7 @@ cdef bint put_object(Encoder* out, PyObject* pointer, int depth) except -1:
     if shared and (depth or kind is list or kind is dict or kind is tuple):
         memo = find_memo(pointer)
         if memo.generation == memo_generation:
+            out.repeats = True
             put(out, BINGET)
             put(out, memo.index)
             return memo.index >= 0
@@ -194,62 +266,34 @@ cdef bint put_object(Encoder* out, PyObject* pointer, int depth) except -1:
         index = out.memos
         out.memos += 1
 
-    if kind is list:
-        put(out, EMPTY_LIST)
+    if kind is list or kind is dict:
+        put(out, EMPTY_LIST if kind is list else EMPTY_DICT)
         remember(out, memo, index)
-        return put_items(out, obj, len(<list>obj), depth, APPENDS)
-    if kind is dict:
-        if len(<dict>obj) > MOST_ITEMS // 2:
-            return False
-        put(out, EMPTY_DICT)
-        remember(out, memo, index)
-        put(out, MARK)
-        while PyDict_Next(obj, &position, &key, &value):
-            if not put_object(out, key, depth + 1) or not put_object(out, value, depth + 1):
-                return False
-        put(out, SETITEMS)
-        return True
-
+        return put_items(out, obj, depth, APPENDS if kind is list else SETITEMS)
     if kind is str:
-        if len(<str>obj) > SCRATCH_SIZE or not PyUnicode_IS_ASCII(obj):
-            return False
-        text = PyUnicode_AsUTF8AndSize(obj, &size)
-        if not (put_sized(out, SHORT_BINUNICODE, 1, text, size) if size < 256 else
-                put_sized(out, BINUNICODE, 4, text, size)):
-            return False
+        simple = put_text(out, <str>obj)
     elif kind is tuple:
-        if not put_items(out, obj, len(<tuple>obj), depth, TUPLE):
-            return False
+        simple = put_items(out, obj, depth, TUPLE)
     elif kind is ndarray:
-        if not put_array(out, obj):
-            return False
+        simple = put_array(out, obj)
     elif kind is bytes:
-        if not put_sized(out, BINBYTES, 4, PyBytes_AS_STRING(obj), len(<bytes>obj)):
-            return False
-    elif kind is float64:
-        put_raw(out, PyBytes_AS_STRING(FLOAT64_CLASS), len(FLOAT64_CLASS))
-        put_float(out, PyFloat_AS_DOUBLE(obj))
-        put(out, TUPLE1)
-        put(out, REDUCE)
-    elif kind is int64:
-        put_raw(out, PyBytes_AS_STRING(INT64_CLASS), len(INT64_CLASS))
-        put_int(out, obj.__index__())
-        put(out, TUPLE1)
-        put(out, REDUCE)
+        simple = put_sized(out, BINBYTES, 4, PyBytes_AS_STRING(obj), len(<bytes>obj))
+    elif kind is bytearray:
+        simple = put_sized(out, BYTEARRAY8, 8, <char*><bytearray>obj, len(<bytearray>obj))
     else:
-        return False
+        simple = put_scalar(out, obj)
     remember(out, memo, index)
-    return True
+    return simple
 
 
-cdef bint encode_simple(obj, Encoder* out) except -1:
+cdef bint encode_simple(obj, Encoder* out, bint memoizes=False) except -1:
     """Pickle `obj` into `scratch`, leaving its large arrays in `separate_arrays`."""
     global memo_generation
     memo_generation += 1
-    out[0] = Encoder(&scratch[0], 0, 0, 0)
+    out[0] = Encoder(&scratch[0], memoizes, False, 0, 0)
     put(out, PROTO)
     put(out, 5)
     if not put_object(out, <PyObject*>obj, 0):
-        return False
+        return out.repeats and not memoizes and encode_simple(obj, out, True)
     put(out, STOP)
     return True

@@ -171,8 +171,8 @@ cdef class Pickled(Data):
             if out.arrays:
                 arrays = new_list()  # no finalizer may run, and encode, while the arrays are only noted
                 for i in range(out.arrays):
-                    arrays.append(raw_memory(<object>separate_arrays[i], False))
-                self.assemble(arrays)
+                    arrays.append(<object>separate_arrays[i])
+                self.assemble([array_memory(array) for array in arrays])
             return 0
         if ndarray is None and not find_numpy():
             return self.adopt(pickle_dumps(obj, HIGHEST_PROTOCOL))
@@ -232,6 +232,18 @@ cdef class Pickled(Data):
         self.capture()
         head = self.parts[0]
         return unpickle(head.address + start, max(head.size, start) - start, self.parts[1::2])
+
+
+cdef Data array_memory(obj):
+    """An array's own memory, or for a view with gaps a copy in C order."""
+    cdef ArrayFields* array = <ArrayFields*><void*>obj
+    cdef size_t count
+    if array.flags & (C_ORDER | FORTRAN_ORDER):
+        return raw_memory(obj, False)
+    cdef size_t itemsize = plain_type_of(array, &count).itemsize
+    cdef Data copy = new_data(count * itemsize)
+    pack_strided(copy.address, array.data, array, 0, itemsize)
+    return copy
 
 
 cdef inline bytes length_field(uint64_t size):

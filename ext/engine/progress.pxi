@@ -194,7 +194,8 @@ cdef int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except 
     cdef bint blocked = fabric != NULL or shared_backlog()
     if first_chore != NULL:
         return 0
-    if not (waiter.since or crowded or contention or networked or watched or followers or blocked):
+    # Where this rank's other threads wait too, they are the contention, and yielding to them would gain nothing.
+    if not (waiter.since or crowded or networked or blocked or (contention and not (watched or followers))):
         for _ in range(SPINS_WITH_GIL):
             if shared_traffic():
                 return 0

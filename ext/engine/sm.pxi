@@ -103,7 +103,17 @@ cdef class SharedLink(Link):
             fill_record(place + padding, length - padding, header, payload, written, source)
             written = length - padding
         ring_publish(&self.ring, length, padding)
+        self.fetch_ahead((length + RING_PREFIX + LINE - 1) // LINE)
         return written
+
+    cdef inline void fetch_ahead(self, size_t lines) noexcept:
+        """In a burst of such records, ask for the lines of the one after next. The next is being polled."""
+        cdef size_t line
+        if self.heard or lines > PREFETCHED // LINE + 1:
+            prefetch(ring_at(&self.ring, self.ring.position + lines))  # ring_publish looks at it
+        else:
+            for line in range(lines + 1, 2 * lines + 1):
+                prefetch_to_write(ring_at(&self.ring, self.ring.position + line))
 
     cdef size_t write_to_inbox(self, const Header* header, const char* payload, size_t written, Data source,
                                bint by_cell) noexcept:

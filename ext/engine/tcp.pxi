@@ -6,7 +6,7 @@ cdef enum:
     READ_AHEAD = 32 * KiB
     GATHER_BELOW = 4 * KiB  # below this, one copy costs less than an I/O vector
     READS_PER_TURN = 16
-    ROOMY_OVER_TCP = 512 * KiB
+    STRIPED_FROM = 256 * KiB  # with several interfaces, a larger message is worth an offer
 
 cdef char socket_buffer[READ_AHEAD]
 cdef char small_frame[GATHER_BELOW]
@@ -126,7 +126,7 @@ cdef TcpLink new_tcp_link(Peer peer, str interface):
     cdef TcpLink link = TcpLink.__new__(TcpLink)
     link.fd = -1
     link.attach(peer, "tcp", interface)
-    link.roomy_limit = ROOMY_OVER_TCP
+    link.roomy_limit = LARGEST_EAGER
     return link
 
 
@@ -157,8 +157,12 @@ def adopt_socket(uint64_t name, int fd, str interface):
     for other in peer.links:
         if other is not link and type(other) is TcpLink and other.interface == interface:
             link.carries_bulk = False
+        elif other is not link and type(other) is TcpLink:
+            link.roomy_limit = other.roomy_limit = STRIPED_FROM
     link.fd, link.connected, link.writable = fd, True, True
     link.set_no_delay(True)
+    if interface == "lo":  # nothing can be congested, and BBR's pacing would cost a fifth of the bandwidth
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, <char*>"reno", 4)
     sockets[fd] = link
     watch_fd(EPOLL_CTL_ADD, fd, EPOLLIN | (0 if link.queue is None else EPOLLOUT))
     networked = True

@@ -13,7 +13,7 @@ from pyrte.rank import runtime
 if TYPE_CHECKING:
     from pyrte.jobmap import NodeRecord
 
-LARGE = 516 << 10  # more than TCP sends at once, so that it is offered, and striped over every interface
+LARGE = 260 << 10  # sent synchronously, so that it is offered, and striped over every interface
 
 
 class Connection(NamedTuple):
@@ -128,6 +128,6 @@ def preconnect(comm: Comm | None = None) -> None:
         before = {link: (link.messages_sent, link.bytes_sent) for link in links(target)}
         private.Sendrecv(b"", target, 0, incoming, source, 0)
         engine.wait_until(lambda: not rank.paths.dialling)
-        private.Sendrecv(outgoing, target, 0, incoming, source, 0)
+        engine.Request.Waitall([private.Irecv(incoming, source, 0), private.Issend(outgoing, target, 0)])
         for link in links(target):
             link.messages_sent, link.bytes_sent = before.get(link, (0, 0))
