@@ -52,6 +52,26 @@ def allocated_ping_pong(comm, size):
     return ping_pong(comm, size, MPI.Alloc_mem)
 
 
+def echo(comm, size):
+    """Unlike the ping-pong's, these bytes are always new to the cache of the rank that gets them."""
+    data = np.ones(size, "u1")
+    return _alternate(comm, data, data)
+
+
+def swap(comm, size):
+    return repeat(comm.Sendrecv, np.ones(size, "u1"), 1 - comm.rank, 0, np.ones(size, "u1"))
+
+
+def synchronous(comm, size):
+    outgoing, incoming, other = np.ones(size, "u1"), np.ones(size, "u1"), 1 - comm.rank
+    return repeat(lambda: MPI.Request.Waitall([comm.Irecv(incoming, other), comm.Issend(outgoing, other)]))
+
+
+def face_ping_pong(comm, side):
+    face = MPI.DOUBLE.Create_subarray([side] * 3, [side, 2, side - 2], [0, 1, 1]).Commit()
+    return _alternate(comm, [np.ones([side] * 3), 1, face], [np.ones([side] * 3), 1, face])
+
+
 def column_ping_pong(comm, rows):
     column = MPI.DOUBLE.Create_vector(rows, 1, 8).Commit()
     return _alternate(comm, [np.ones((rows, 8)), 1, column], [np.ones((rows, 8)), 1, column])
@@ -154,6 +174,30 @@ def bcast(comm, size):
     return repeat(lambda: (comm.Bcast(data), comm.Barrier()))
 
 
+def reduce(comm, size):
+    return repeat(comm.Reduce, np.ones(size // 8), np.ones(size // 8))
+
+
+def scan(comm, size):
+    return repeat(comm.Scan, np.ones(size // 8), np.ones(size // 8))
+
+
+def reduce_scatter(comm, size):
+    return repeat(comm.Reduce_scatter_block, np.ones(size // 8 * comm.size), np.ones(size // 8))
+
+
+def gather(comm, size):
+    return repeat(comm.Gather, np.ones(size, "u1"), np.ones(size * comm.size, "u1"))
+
+
+def scatter(comm, size):
+    return repeat(comm.Scatter, np.ones(size * comm.size, "u1"), np.ones(size, "u1"))
+
+
+def allgather(comm, size):
+    return repeat(comm.Allgather, np.ones(size, "u1"), np.ones(size * comm.size, "u1"))
+
+
 def alltoall(comm, size):
     return repeat(comm.Alltoall, np.ones(size * comm.size, "u1"), np.ones(size * comm.size, "u1"))
 
@@ -173,6 +217,21 @@ def object_allgather(comm, name):
 
 def split(comm, _):
     return repeat(lambda: comm.Split(0, -comm.rank).Free())
+
+
+def indexed_type(_, blocks):
+    lengths, starts = [2] * blocks, list(range(0, 3 * blocks, 3))
+    return repeat(lambda: MPI.DOUBLE.Create_indexed(lengths, starts).Commit().Free())
+
+
+def subgroup(comm, _):
+    group = comm.Get_group()
+    return repeat(lambda: group.Incl([0]).Free())
+
+
+def locked_put(comm, size):
+    window, data, other = MPI.Win.Allocate_shared(size, comm=comm), np.ones(size, "u1"), 1 - comm.rank
+    return repeat(lambda: (window.Lock(other), window.Put(data, other), window.Unlock(other)))
 
 
 def heat_equation(comm, rows):

@@ -10,6 +10,7 @@ include "engine/handle.pxi"
 # What is sent
 include "engine/memory.pxi"
 include "engine/layout.pxi"
+include "engine/typemap.pxi"
 include "engine/arrays.pxi"
 include "engine/bufferspec.pxi"
 include "engine/rawbuffer.pxi"
@@ -42,7 +43,10 @@ include "engine/board.pxi"
 include "engine/collectives.pxi"
 
 # What users hold
+include "engine/datatype.pxi"
+include "engine/grid.pxi"
 include "engine/status.pxi"
 include "engine/request.pxi"
 include "engine/comm_p2p.pxi"
 include "engine/comm_collective.pxi"
+include "engine/window.pxi"

@@ -74,6 +74,18 @@ def test_subarray_and_darray(order):
         assert picked(datatype) == grid[rank // 2 * 3 : rank // 2 * 3 + 3, columns].ravel(order).tolist()
 
 
+def test_types_that_are_too_large_or_too_deep_are_refused():
+    with pytest.raises(OverflowError, match="2\\*\\*62"):
+        MPI.DOUBLE.Create_vector(2**40, 2**30, 2**30)
+    with pytest.raises(MPI.Exception, match="negative"):
+        MPI.INT.Create_indexed([1, -1], [0, 4])
+    nested = MPI.INT
+    for _ in range(300_000):
+        nested = nested.Create_contiguous(1)
+    with pytest.raises(RecursionError, match="nested datatype"):
+        picked(nested)
+
+
 def test_a_short_message_fills_the_first_elements():
     target, status, pairs = np.zeros(9, "i"), MPI.Status(), MPI.INT.Create_vector(3, 2, 3).Commit()
     comm.Sendrecv(np.array([1, 2, 3], "i"), 0, 0, [target, 1, pairs], status=status)

@@ -273,10 +273,6 @@ cdef Data raw_memory(obj, bint writable):
     return data
 
 
-def size_of(spec):
-    return parse_buffer(spec, False).size
-
-
 def pack(items, datatype, packed, Py_ssize_t position, bint unpack):
     """Copy all of `items` to or from `packed[position:]`, and return the position after them."""
     cdef Buffer data = parse_buffer((items, datatype), unpack)

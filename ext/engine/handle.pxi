@@ -1,5 +1,6 @@
 # What all MPI objects share: each is a handle to state that its copies also refer to.
 
+cdef tuple NO_ARGUMENTS = ()
 cdef dict numbered = {}  # id -> state, for handles that were turned into integers
 
 
@@ -52,14 +53,17 @@ cdef class Handle:
 
     @classmethod
     def _of(cls, state):
-        cdef Handle handle = cls.__new__(cls)
-        handle._state = state
-        return handle
+        return handle_of(cls, state)
 
     def _release(self):
-        numbered.pop(id(self._state), None)
+        self.release()
+
+    cdef inline int release(self) except -1:
+        if numbered:
+            numbered.pop(id(self._state), None)
         if self._constant is None:
             self._state = None
+        return 0
 
     def free(self):
         """Call Free, unless the handle is null or predefined."""
@@ -92,6 +96,12 @@ cdef class Handle:
     @classmethod
     def f2py(cls, arg):
         return cls.fromint(arg)
+
+
+cdef inline Handle handle_of(cls, state):
+    cdef Handle handle = (<PyTypeObject*>cls).tp_new(<type>cls, <PyObject*>NO_ARGUMENTS, NULL)
+    handle._state = state
+    return handle
 
 
 @cython.final

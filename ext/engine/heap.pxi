@@ -101,7 +101,8 @@ def allocate_shared(size_t size):
     if my_segment is None or unusable is not None:
         return None
     cdef OwnBlock block = take_own_block(size, False)
-    return buffer_over(block, None, False), block.place.offset
+    cdef uint64_t offset = block.place.offset
+    return buffer_over(block, None, False), offset
 
 
 def map_block(Job job, uint64_t offset, size_t size):

@@ -9,12 +9,12 @@ cdef struct Run:
 
 
 cdef class Layout:
-    """The memory layout of one item of a datatype. A subclass gives `runs()`."""
+    """The memory layout of one item of a datatype. A subclass lists its runs."""
 
     cdef public Py_ssize_t size, extent, true_lb, true_extent
     cdef public int element  # what reductions take the packed bytes for; 0 if they are mixed
     cdef public bint committed
-    cdef bint prepared
+    cdef bint listed, prepared
     cdef bint dense  # items are one unbroken stretch from the buffer's start
     cdef Run* table
     cdef Py_ssize_t table_size
@@ -22,20 +22,37 @@ cdef class Layout:
     def __dealloc__(self):
         free(self.table)
 
+    cdef int list_runs(self) except -1:
+        return 0
+
+    cdef int append(self, Run run) except -1:
+        cdef Run* last = self.table + self.table_size - 1
+        cdef Run* larger
+        if self.table_size and run.count == 1 == last.count and last.offset + last.length == run.offset:
+            last.length += run.length
+            last.end += run.length
+            return 0
+        run.end = run.length * run.count + (last.end if self.table_size else 0)
+        if self.table_size & (self.table_size - 1) == 0:
+            larger = <Run*>realloc(self.table, max(2 * self.table_size, 1) * sizeof(Run))
+            if larger == NULL:
+                raise MemoryError
+            self.table = larger
+        self.table[self.table_size] = run
+        self.table_size += 1
+        return 0
+
+    cdef int make_table(self) except -1:
+        if not self.listed:
+            self.table_size = 0
+            self.list_runs()
+            self.listed = True
+        return 0
+
     cdef int prepare(self) except -1:
-        cdef Py_ssize_t i
         if not self.committed:
             raise MPIError(errors.ERR_TYPE, "call Commit() on a derived datatype before using it")
-        runs = self.runs()
-        if self.prepared:  # by another thread
-            return 0
-        self.table = <Run*>calloc(len(runs) + 1, sizeof(Run))
-        if self.table == NULL:
-            raise MemoryError
-        self.table_size = len(runs)
-        for i in range(self.table_size):
-            self.table[i].offset, self.table[i].length, self.table[i].count, self.table[i].stride = runs[i]
-            self.table[i].end = self.table[i].length * self.table[i].count + (self.table[i - 1].end if i else 0)
+        self.make_table()
         self.dense = self.size == 0 or (
             self.table_size == 1 and self.table[0].offset == 0 and self.table[0].length == self.size == self.extent
         )
@@ -60,6 +77,9 @@ cdef class Layout:
             run = self.run_around(start)
             start -= run.end - run.length * run.count
         while size:
+            while run < last and run.count == 1 and run.length < size and not start:
+                move_piece(items + run.offset, packed, run.length, unpack)
+                packed, size, run = packed + run.length, size - run.length, run + 1
             count = min(run.length * run.count - start, size)
             if run.count == 1:
                 move_piece(items + run.offset + start, packed, count, unpack)
@@ -103,13 +123,13 @@ cdef inline void move_piece(char* spread, char* packed, size_t length, bint unpa
 
 cdef inline void move_each(char* spread, Py_ssize_t stride, char* packed, size_t length, Py_ssize_t count,
                            bint unpack) noexcept nogil:
-    cdef Py_ssize_t i
-    if unpack:
-        for i in range(count):
-            move_piece(spread + i * stride, packed + i * length, length, True)
-    else:
-        for i in range(count):
-            move_piece(spread + i * stride, packed + i * length, length, False)
+    cdef Py_ssize_t _, i
+    for _ in range(count >> 2):  # the compiler unrolls the inner loop
+        for i in range(4):
+            move_piece(spread + i * stride, packed + i * length, length, unpack)
+        spread, packed = spread + 4 * stride, packed + 4 * length
+    for i in range(count & 3):
+        move_piece(spread + i * stride, packed + i * length, length, unpack)
 
 
 @cython.cdivision(True)

@@ -86,6 +86,7 @@ cdef class Members:
 
     def __init__(self, names):
         cdef Job job
+        cdef uint64_t name, jobid = <uint64_t>-1
         self.names = names if isinstance(names, range) else tuple(names)
         self.size = len(self.names)
         self.rank = self.names.index(my_name) if my_name in self.names else UNDEFINED
@@ -93,8 +94,11 @@ cdef class Members:
         if self.peers == NULL:
             raise MemoryError
         self.jobs = {}
-        for jobid in {name >> 32 for name in (self.names[:1] if isinstance(names, range) else self.names)}:
-            job = jobs.get(jobid)
+        for name in self.names[:1] if isinstance(names, range) else self.names:
+            if name >> 32 == jobid:
+                continue
+            jobid = name >> 32
+            job = jobs.get(jobid) or self.jobs.get(jobid)
             if job is None:
                 job = Job(jobid, None)
                 job.ended = "has ended"
@@ -150,6 +154,7 @@ cdef class Context:
     cdef readonly Members local, remote  # one object, except in an intercommunicator
     cdef readonly int rank
     cdef readonly bint inter
+    cdef public object topology
     cdef int32_t sequence  # collectives begun, which is the tag of the latest
     cdef int unfinished  # collectives in progress
     cdef uint32_t signatures[REMEMBERED_COLLECTIVES]

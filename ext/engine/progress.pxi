@@ -326,16 +326,6 @@ def wait_until(predicate, str description=None, timeout=None):
     return True
 
 
-def poll_until(predicate, str description):
-    """As wait_until, for a condition that nobody rings the doorbell for."""
-    cdef Condition subject = Condition.__new__(Condition)
-    cdef Waiter waiter = Waiter(now(), False, 0)
-    subject.description = description
-    while not predicate():
-        if not progress():
-            pause(&waiter, subject, now() + 1e-6)
-
-
 def watch(int fd, function):
     """Call `function()` from a turn whenever `fd` is readable."""
     sockets[fd] = Callback(function)

@@ -119,10 +119,3 @@ cdef buffer buffer_over(Data data, obj, bint readonly):
 
 def address_of(obj):
     return <uintptr_t>raw_memory(obj, False).address
-
-
-def replace_word(buffer memory not None, size_t index, uint64_t expected, uint64_t value):
-    """Compare and swap the 64-bit word at `index`."""
-    if index >= memory.data.size // 8:
-        raise IndexError(index)
-    return shared_replace(<uint64_t*>memory.data.address + index, expected, value)

@@ -18,7 +18,9 @@ cdef enum:
     MOST_SPANS = 2 * MOST_SEPARATE + 1
     LARGEST_REGION = 256 * KiB
     STRIPE = 512 * KiB
+    HUGE_PAGES_FROM = 4 * MiB  # in NumPy; the kernel reaches those much faster
     TRIALS = 3  # of the other way in a row, since the first finds the caches cold
+    FIRST_TRIAL = 12
     TRIAL_EVERY = 64
     HELP_FROM = 64 * KiB
     CARRIED_UP_TO = 4 * KiB  # a synchronous message this small travels with its offer
@@ -79,7 +81,8 @@ cdef class Spans(Data):
 cdef Spans spans_of(Data data, size_t size, uint64_t id):
     cdef Spans spans = Spans.__new__(Spans)
     if data.parts is None:
-        spans.plain.region = Region(id, size, 1, 0, heap_block_around(data.address, size))
+        spans.plain.region = Region(id, size, 1, 0, HeapBlock(0, 0, NULL))
+        spans.plain.region.heap = heap_block_around(data.address, size)
         spans.plain.span = Span(data.address, size)
         spans.read(<char*>&spans.plain, sizeof(PlainRegion), None)
         return spans
@@ -208,20 +211,26 @@ cdef bint streams_faster(Receive receive, Spans remote) noexcept:
         return True
     cdef int size_class = min(max(45 - leading_zeros(receive.size), 0), SIZE_CLASSES - 1)
     cdef Timing* timing = &link.timings[len(offered) > 0][size_class]
+    if not timing.count:
+        timing.streams, timing.next_trial = receive.size < HUGE_PAGES_FROM, FIRST_TRIAL
+    cdef bint streams = next_way(timing)
+    receive.cost, receive.started = &timing.cost[streams], now()
+    return streams
+
+
+cdef bint next_way(Timing* timing) noexcept:
+    """Whether to stream: the better way so far, except in a few trials of the other."""
+    cdef double other = timing.cost[not timing.streams]
     timing.count += 1
     if timing.count == timing.next_trial + TRIALS:
         timing.streams = timing.cost[True] < timing.cost[False] * 0.95  # it keeps both CPUs busy
         timing.next_trial += TRIAL_EVERY * (8 if timing.cost[not timing.streams] > 1.3 * timing.cost[timing.streams]
                                             else 1)
-    cdef bint streams = timing.streams
-    if not timing.next_trial:
-        timing.next_trial = 2 * TRIALS
-    elif timing.count >= timing.next_trial:
-        streams = not streams
-        if timing.count == timing.next_trial:
-            timing.cost[streams] = 0
-    receive.cost, receive.started = &timing.cost[streams], now()
-    return streams
+    elif timing.count < timing.next_trial and 0 < other < timing.cost[timing.streams] / 1.3:
+        timing.next_trial = timing.count  # the ranks may have moved to other CPUs
+    if timing.count == timing.next_trial:
+        timing.cost[not timing.streams] = 0
+    return timing.streams != (timing.count >= timing.next_trial)
 
 
 cdef inline void note_cost(Receive receive) noexcept:

@@ -13,8 +13,8 @@ from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno, PyErr_WarnEx
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_CheckExact
 from cpython.list cimport PyList_New, PyList_SET_ITEM
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
-from cpython.number cimport PyIndex_Check
-from cpython.object cimport PyObject
+from cpython.number cimport PyIndex_Check, PyNumber_Index
+from cpython.object cimport PyObject, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
@@ -43,6 +43,8 @@ from pyrte.errors import MPIError
 cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(PyObject*)
     PyObject** items_of "PySequence_Fast_ITEMS"(object)
+    int Py_EnterRecursiveCall(const char* where) except *
+    void Py_LeaveRecursiveCall()
     int PyGC_Enable()
     int PyGC_Disable()
     bint PyUnicode_IS_ASCII(object)
@@ -167,6 +169,9 @@ cpdef enum:
     PROC_NULL = -1
     ROOT = -3
     UNDEFINED = -32766
+    ORDER_C = 0
+    LOCK_EXCLUSIVE = 1
+    MODE_NOCHECK = 1024
 
 cdef enum:
     KiB = 1024
@@ -184,10 +189,6 @@ cdef inline double now() noexcept nogil:
 def Wtime():
     """Seconds since a fixed moment, on this node's monotonic clock."""
     return now()
-
-
-def memory_barrier():
-    shared_fence()
 
 
 cdef list new_list():

@@ -9,7 +9,7 @@ from pyrte import error_classes
 from pyrte._engine import UNDEFINED, Members
 from pyrte.api import constants, dynamic
 from pyrte.api.attributes import Attributed, constant, state_of
-from pyrte.api.context import CommState, collect, collect_integers, context_id
+from pyrte.api.context import CommState, collect, context_id
 from pyrte.api.errhandler import Errhandler, Guarded, last_used_code
 from pyrte.api.group import Group, compare
 from pyrte.api.info import INFO_NULL, Info
@@ -61,7 +61,9 @@ class Comm(engine.Communicator, Attributed, Guarded):
         return not self._live()
 
     def Get_topology(self) -> int:
-        return UNDEFINED if self._live().topology is None else int(self._live().topology.kind)
+        from pyrte.api.topologies import KINDS
+
+        return KINDS.get(type(self._live().topology), UNDEFINED)
 
     def Get_info(self) -> Info:
         return Info.Create(self._live().hints)
@@ -125,20 +127,15 @@ class Comm(engine.Communicator, Attributed, Guarded):
 
     def _split(self, color: int, key: int) -> Comm:
         state = self._live()
-        sides = [(state.local, state.local_side())] + [(state.remote, state.bare())] * state.inter
-        groups = []
-        for members, comm in sides:
-            numbers = collect_integers(comm, color, key)
-            ranks = [rank for rank, other in enumerate(numbers[::2]) if other == color]
-            groups.append([members.names[rank] for rank in sorted(ranks, key=numbers[1::2].__getitem__)])
+        local = engine.members_of_color(state.local_side()._state if state.inter else state, color, key)
+        remote = engine.members_of_color(state, color, key) if state.inter else None
         id, kind = state.next_id(color), Intercomm if state.inter else Intracomm
-        return kind._of(state.child(id, *map(Members, groups)) if color != UNDEFINED and all(groups) else None)
+        made = color != UNDEFINED and (remote is None or remote.size)
+        return kind._of(state.child(id, local, remote) if made else None)
 
     def _split_by_place(self, place: object, key: int) -> Comm:
         """Ranks with equal places end up together; those with None nowhere."""
-        state = self._live()
-        places = collect(state.local_side(), place) + (collect(state.bare(), place) if state.inter else [])
-        return self._split(UNDEFINED if place is None else sorted(set(map(repr, places))).index(repr(place)), key)
+        return self._split(UNDEFINED if place is None else context_id(*repr(place).encode()) >> 2, key)
 
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Comm:
         level = Locality.NODE if split_type == constants.COMM_TYPE_SHARED else None
@@ -314,7 +311,7 @@ class Intercomm(Comm):
 
     def Merge(self, high: bool = False) -> Intracomm:
         state, remote = self._live(), self._live().remote
-        theirs = collect_integers(state.bare(), bool(high))[0]
+        theirs = collect(state.bare(), bool(high))[0]
         sides = sorted([(bool(high), tuple(state.local.names)), (bool(theirs), tuple(remote.names))])
         return Intracomm._of(state.child(state.next_id(), Members(sides[0][1] + sides[1][1])))
 

@@ -28,7 +28,6 @@ class CommState(engine.Context):
     name = ""
     predefined = False
     reaction: Reaction = ERRORS_RETURN._state
-    topology: Any = None
     attached: Any = None  # the buffer of Attach_buffer
     _derived = 0
     _hierarchy: Hierarchy | None = None
@@ -43,17 +42,17 @@ class CommState(engine.Context):
 
     def register(self) -> CommState:
         """For one that the program holds: while it lives, its jobs are connected."""
-        rank = runtime.current()
-        self._jobs = [jobid for jobid in self.local.jobs | self.remote.jobs if jobid != rank.map.jobid]
-        for jobid in self._jobs:
-            rank.communicators[jobid] = rank.communicators.get(jobid, 0) + 1
+        if self.inter or len(self.local.jobs) > 1:
+            rank = runtime.current()
+            self._jobs = [jobid for jobid in self.local.jobs | self.remote.jobs if jobid != rank.map.jobid]
+            for jobid in self._jobs:
+                rank.communicators[jobid] = rank.communicators.get(jobid, 0) + 1
         reporting.contexts.add(self)
         return self
 
     def unregister(self) -> None:
-        counts = runtime.current().communicators
         while self._jobs:
-            if (jobid := self._jobs.pop()) in counts:
+            if (jobid := self._jobs.pop()) in (counts := runtime.current().communicators):
                 counts[jobid] -= 1
 
     def next_id(self, *salt: int) -> int:
@@ -106,23 +105,7 @@ def share(comm: Communicator, value: Any, root: int) -> Any:
 
 def collect(comm: Communicator, value: Any) -> list[Any]:
     """Every rank's value; on an intercommunicator, the remote group's."""
-    data = encode(value)
-    sizes = collect_integers(comm, len(data))
-    whole, values, start = bytearray(sum(sizes)), [], 0
-    comm.Allgatherv(data, [whole, sizes])
-    for size in sizes:
-        values.append(decode(whole[start : start + size]))
-        start += size
-    return values
-
-
-def collect_integers(comm: Communicator, *numbers: int) -> list[int]:
-    mine = memoryview(bytearray(8 * len(numbers))).cast("q")
-    for index, number in enumerate(numbers):
-        mine[index] = number
-    whole = memoryview(bytearray(mine.nbytes * comm._state.remote.size)).cast("q")
-    comm.Allgather(mine, whole)
-    return whole.tolist()
+    return [decode(data) for data in engine.allgather_bytes(comm._state, encode(value))]
 
 
 def swap(comm: Communicator, value: Any, other: int, tag: int) -> Any:

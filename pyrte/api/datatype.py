@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import operator
-
 from pyrte import _engine as engine
 from pyrte import error_classes
+from pyrte._engine import TypeMap, integers
 from pyrte.api import constants
-from pyrte.api.attributes import Attributed, state_of
+from pyrte.api.attributes import Attributed
 from pyrte.api.constants import DISTRIBUTE_BLOCK, DISTRIBUTE_DFLT_DARG, DISTRIBUTE_NONE, ORDER_C
-from pyrte.api.typemap import TypeMap
 from pyrte.errors import MPIError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Sequence
     from typing import Any
-
-    from pyrte.api.typemap import Part
 
 named: dict[str, Datatype] = {}  # filled by named_types
 by_code: dict[str, Datatype] = {}
@@ -29,122 +25,38 @@ _ADDRESSES = {
 }
 _CHARS = {"i1": "b", "i2": "h", "i4": "i", "i8": "l", "u1": "B", "u2": "H", "u4": "I", "u8": "L", "b1": "?"}
 _CHARS |= {"f2": "e", "f4": "f", "f8": "d", "f16": "g", "c8": "F", "c16": "D", "c32": "G"}
+_ARGUMENTS = {
+    "NAMED": "",
+    "DUP": "",
+    "CONTIGUOUS": "count",
+    "VECTOR": "count blocklength stride",
+    "HVECTOR": "count blocklength stride",
+    "INDEXED": "blocklengths displacements",
+    "HINDEXED": "blocklengths displacements",
+    "INDEXED_BLOCK": "blocklength displacements",
+    "HINDEXED_BLOCK": "blocklength displacements",
+    "STRUCT": "blocklengths displacements datatypes",
+    "SUBARRAY": "sizes subsizes starts order",
+    "DARRAY": "size rank gsizes distribs dargs psizes order",
+    "RESIZED": "lb extent",
+    "F90_INTEGER": "r",
+    "F90_REAL": "p r",
+    "F90_COMPLEX": "p r",
+}
 
 
-def integers(values: Iterable[int], length: int | None = None, what: str = "") -> list[int]:
-    result = [operator.index(value) for value in values]
-    if length is not None and len(result) != length:
-        raise ValueError(f"expected {length} {what}, found {len(result)}")
-    return result
-
-
-class Datatype(engine.Handle, Attributed):
-    _kind = "Datatype"
-
-    def _live(self) -> TypeMap:
-        return state_of(self, error_classes.ERR_TYPE)  # type: ignore[no-any-return]
+class Datatype(engine.TypeHandle, Attributed):
+    """The common constructors are inherited from the engine."""
 
     def _reduce(self) -> Any:
         return _rebuild, (*self.decode(), self._live().committed)
 
-    @classmethod
-    def _make(
-        cls,
-        base: TypeMap | None,
-        combiner: str,
-        parts: list[Part],
-        bounds: tuple[int, int] | None = None,
-        /,
-        **recipe: Any,
-    ) -> Datatype:
-        if any(items < 0 or blocks < 0 for _, items, _, blocks, _ in parts):
-            raise MPIError(error_classes.ERR_COUNT, "a datatype cannot have a negative count or block length")
-        state = TypeMap(parts, bounds, pad=combiner == "STRUCT")
-        state.recipe = base, combiner, recipe
-        return cls._of(state)
-
     def Dup(self) -> Datatype:
         base = self._live()
-        copy = self._make(base, "DUP", [(base, 1, 0, 1, 0)])
+        copy = self._make(TypeMap([(base, 1, 0, 1, 0)]), "DUP", base)
         copy._state.committed = base.committed
         self._copy_attributes(copy._state)
         return copy
-
-    def Create_contiguous(self, count: int) -> Datatype:
-        base, count = self._live(), operator.index(count)
-        return self._make(base, "CONTIGUOUS", [(base, count, 0, 1, 0)], count=count)
-
-    def _vector(self, combiner: str, unit: int, *numbers: int) -> Datatype:
-        count, blocklength, stride = integers(numbers)
-        parts = [(self._live(), blocklength, 0, count, stride * unit)]
-        return self._make(self._live(), combiner, parts, count=count, blocklength=blocklength, stride=stride)
-
-    def Create_vector(self, count: int, blocklength: int, stride: int) -> Datatype:
-        return self._vector("VECTOR", self.extent, count, blocklength, stride)
-
-    def Create_hvector(self, count: int, blocklength: int, stride: int) -> Datatype:
-        return self._vector("HVECTOR", 1, count, blocklength, stride)
-
-    def _indexed(self, combiner: str, unit: int, lengths: Any, displacements: Sequence[int]) -> Datatype:
-        base, starts = self._live(), integers(displacements)
-        if combiner.endswith("_BLOCK"):
-            recipe: dict[str, Any] = {"blocklength": operator.index(lengths)}
-            lengths = [recipe["blocklength"]] * len(starts)
-        else:
-            recipe = {"blocklengths": (lengths := integers(lengths, len(starts), "block lengths"))}
-        parts = [(base, length, start * unit, 1, 0) for length, start in zip(lengths, starts, strict=True)]
-        return self._make(base, combiner, parts, **recipe, displacements=starts)
-
-    def Create_indexed(self, blocklengths: Sequence[int], displacements: Sequence[int]) -> Datatype:
-        return self._indexed("INDEXED", self.extent, blocklengths, displacements)
-
-    def Create_hindexed(self, blocklengths: Sequence[int], displacements: Sequence[int]) -> Datatype:
-        return self._indexed("HINDEXED", 1, blocklengths, displacements)
-
-    def Create_indexed_block(self, blocklength: int, displacements: Sequence[int]) -> Datatype:
-        return self._indexed("INDEXED_BLOCK", self.extent, blocklength, displacements)
-
-    def Create_hindexed_block(self, blocklength: int, displacements: Sequence[int]) -> Datatype:
-        return self._indexed("HINDEXED_BLOCK", 1, blocklength, displacements)
-
-    @classmethod
-    def Create_struct(
-        cls, blocklengths: Sequence[int], displacements: Sequence[int], datatypes: Sequence[Datatype]
-    ) -> Datatype:
-        types = [datatype._live() for datatype in datatypes]
-        lengths, starts = (
-            integers(blocklengths, len(types), "block lengths"),
-            integers(displacements, len(types), "displacements"),
-        )
-        parts = [(inner, length, start, 1, 0) for inner, length, start in zip(types, lengths, starts, strict=True)]
-        return cls._make(None, "STRUCT", parts, blocklengths=lengths, displacements=starts, datatypes=types)
-
-    def _grid(
-        self, combiner: str, sizes: list[int], picks: list[list[tuple[int, int, int, int]]], recipe: dict[str, Any]
-    ) -> Datatype:
-        """Per dimension, the blocks to take: (items each, first item, blocks, stride)."""
-        inner = self._live()
-        for size, blocks in list(zip(sizes, picks, strict=True))[:: -1 if recipe["order"] == ORDER_C else 1]:
-            unit = inner.extent
-            inner = TypeMap(
-                [(inner, items, first * unit, count, step * unit) for items, first, count, step in blocks],
-                (0, size * unit),
-            )
-        return self._make(self._live(), combiner, [(inner, 1, 0, 1, 0)], **recipe)
-
-    def Create_subarray(
-        self, sizes: Sequence[int], subsizes: Sequence[int], starts: Sequence[int], order: int = ORDER_C
-    ) -> Datatype:
-        sizes = integers(sizes)
-        subsizes, starts = integers(subsizes, len(sizes), "subsizes"), integers(starts, len(sizes), "starts")
-        if not all(
-            0 <= start <= start + part <= size for size, part, start in zip(sizes, subsizes, starts, strict=True)
-        ):
-            raise MPIError(error_classes.ERR_ARG, f"a subarray of {subsizes} from {starts} does not lie in {sizes}")
-        picks = [[(part, start, 1, 0)] for part, start in zip(subsizes, starts, strict=True)]
-        return self._grid(
-            "SUBARRAY", sizes, picks, {"sizes": sizes, "subsizes": subsizes, "starts": starts, "order": order}
-        )
 
     def Create_darray(
         self, size: int, rank: int, gsizes: Sequence[int], distribs: Sequence[int], dargs: Sequence[int],
@@ -168,21 +80,22 @@ class Datatype(engine.Handle, Attributed):
             picks.append(
                 [(block, first, whole, cycle), (max(length - first - whole * cycle, 0), first + whole * cycle, 1, 0)]
             )
-        recipe = {"size": size, "rank": rank, "gsizes": gsizes, "distribs": distribs, "dargs": dargs, "psizes": psizes}
-        return self._grid("DARRAY", gsizes, picks, {**recipe, "order": order})
+        inner = self._live()
+        for length, blocks in list(zip(gsizes, picks, strict=True))[:: -1 if order == ORDER_C else 1]:
+            unit = inner.extent
+            parts = [(inner, items, first * unit, count, step * unit) for items, first, count, step in blocks]
+            inner = TypeMap(parts, (0, length * unit))
+        arguments = size, rank, gsizes, distribs, dargs, psizes, order
+        return self._make(TypeMap([(inner, 1, 0, 1, 0)]), "DARRAY", self._live(), *arguments)
 
-    def Create_resized(self, lb: int, extent: int) -> Datatype:
-        lb, extent = integers((lb, extent))
-        return self._make(self._live(), "RESIZED", [(self._live(), 1, 0, 1, 0)], (lb, extent), lb=lb, extent=extent)
-
-    Create_dup, Resized = Dup, Create_resized
+    Create_dup, Resized = Dup, engine.TypeHandle.Create_resized
 
     @classmethod
     def _fortran(cls, combiner: str, choices: list[tuple[bool, str]], **recipe: int) -> Datatype:
         name = next((name for fits, name in choices if fits), None)
         if name is None:
             raise MPIError(error_classes.ERR_ARG, f"no type has that precision and range: {recipe}")
-        datatype = cls._make(None, combiner, [(named[name]._live(), 1, 0, 1, 0)], **recipe)
+        datatype = cls._make(TypeMap([(named[name]._live(), 1, 0, 1, 0)]), combiner, None, *recipe.values())
         datatype._state.predefined = datatype._state.committed = True
         return datatype
 
@@ -225,34 +138,19 @@ class Datatype(engine.Handle, Attributed):
             else None
         )
 
-    def Commit(self) -> Datatype:
-        self._live().committed = True
-        return self
-
-    def Free(self) -> None:
-        if self._live().predefined:
-            raise MPIError(error_classes.ERR_TYPE, f"{self._live()} is predefined, and cannot be freed")
-        self._delete_attributes()
-        self._release()
-
-    def Get_size(self) -> int:
-        return self._live().size
-
-    def Get_extent(self) -> tuple[int, int]:
-        return self._live().lb, self._live().extent
-
     def Get_true_extent(self) -> tuple[int, int]:
         return self._live().true_lb, self._live().true_extent
 
     def decode(self) -> tuple[Datatype, str, dict[str, Any]]:
         """The type that this one was made from, the constructor's name, and its arguments."""
-        base, combiner, recipe = self._live().recipe
+        state = self._live()
+        combiner, recipe = state.combiner, zip(_ARGUMENTS[state.combiner].split(), state.arguments, strict=True)
         if combiner == "NAMED":
             return self, combiner, {}
-        arguments = {key: list(value) if isinstance(value, list) else value for key, value in recipe.items()}
+        arguments = {key: list(value) if isinstance(value, list) else value for key, value in recipe}
         if combiner == "STRUCT":
             arguments["datatypes"] = [inner.datatype() for inner in arguments["datatypes"]]
-        return Datatype._of(base), combiner, arguments
+        return Datatype._of(state.base), combiner, arguments
 
     def Get_contents(self) -> tuple[list[int], list[int], list[int], list[Datatype]]:
         base, combiner, arguments = self.decode()
@@ -299,8 +197,8 @@ class Datatype(engine.Handle, Attributed):
 
     def _basic(self) -> TypeMap | None:
         state = self._state
-        while state is not None and state.recipe[1].startswith(("DUP", "F90")):
-            state = state.parts[0][0]
+        while state is not None and state.combiner.startswith(("DUP", "F90")):
+            state = state.first_inner
         return state if state is not None and state.code else None
 
     def tocode(self) -> str:
@@ -326,23 +224,19 @@ class Datatype(engine.Handle, Attributed):
 
     @property
     def combiner(self) -> int:
-        return int(getattr(constants, f"COMBINER_{self._live().recipe[1]}"))
+        return int(getattr(constants, f"COMBINER_{self._live().combiner}"))
 
-    @property
-    def extent(self) -> int:
-        return self._live().extent
-
-    size, envelope, contents = property(Get_size), property(Get_envelope), property(Get_contents)
+    envelope, contents = property(Get_envelope), property(Get_contents)
     lb = property(lambda self: self.Get_extent()[0])
     ub = property(lambda self: sum(self.Get_extent()))
     true_lb = property(lambda self: self.Get_true_extent()[0])
     true_extent = property(lambda self: self.Get_true_extent()[1])
     true_ub = property(lambda self: sum(self.Get_true_extent()))
-    is_named = property(lambda self: self._live().recipe[1] == "NAMED")
+    is_named = property(lambda self: self._live().combiner == "NAMED")
     is_predefined = property(lambda self: not self or self._live().predefined)
 
 
-TypeMap.handle_class = Datatype
+engine.define_datatype_class(Datatype)
 
 
 def _rebuild(base: Datatype, combiner: str, arguments: dict[str, Any], committed: bool) -> Datatype:

@@ -10,8 +10,8 @@ from pyrte import error_classes
 from pyrte.errors import MPIError
 
 if TYPE_CHECKING:
+    from pyrte._engine import TypeMap
     from pyrte.api.datatype import Datatype
-    from pyrte.api.typemap import TypeMap
 
 _NARROWER = {"MPI_LONG": 4, "MPI_UNSIGNED_LONG": 4, "MPI_WCHAR": 2}
 _X87 = os.uname().machine == "x86_64"

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pyrte import _engine as engine
+from pyrte._engine import TypeMap
 from pyrte.api.attributes import constant
 from pyrte.api.datatype import Datatype, by_code, named
-from pyrte.api.typemap import TypeMap
 
 
 def _define(name: str, state: TypeMap | None) -> Datatype:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 
 from pyrte import error_classes
-from pyrte._engine import PROC_NULL, Members
+from pyrte._engine import Communicator, Grid, Members, integers
 from pyrte.api import constants
 from pyrte.api.comm import Intracomm
 from pyrte.api.context import collect
-from pyrte.api.datatype import integers
 from pyrte.errors import MPIError
 
 TYPE_CHECKING = False
@@ -20,36 +19,7 @@ if TYPE_CHECKING:
     T = TypeVar("T", bound="Topocomm")
 
 
-class Grid:
-    kind = constants.CART
-
-    def __init__(self, dims: list[int], periods: list[int]) -> None:
-        self.dims, self.periods = dims, periods
-
-    def coords(self, rank: int) -> list[int]:
-        return [rank // math.prod(self.dims[axis + 1 :]) % size for axis, size in enumerate(self.dims)]
-
-    def rank(self, coords: Sequence[int]) -> int:
-        rank = 0
-        for position, size, periodic in zip(coords, self.dims, self.periods, strict=True):
-            if not periodic and not 0 <= position < size:
-                return PROC_NULL
-            rank = rank * size + position % size
-        return rank
-
-    def shift(self, rank: int, axis: int, distance: int) -> int:
-        coords = self.coords(rank)
-        coords[axis] += distance
-        return self.rank(coords)
-
-    def neighbours(self, rank: int) -> tuple[list[int], list[int]]:
-        ranks = [self.shift(rank, axis, distance) for axis in range(len(self.dims)) for distance in (-1, 1)]
-        return ranks, list(ranks)
-
-
 class Graph:
-    kind = constants.GRAPH
-
     def __init__(self, index: Sequence[int], edges: Sequence[int]) -> None:
         self.index, self.edges = integers(index), integers(edges)
         if len(self.index) > 1 and self.index[0] == 0 and self.index[-1] == len(self.edges):
@@ -61,13 +31,14 @@ class Graph:
 
 
 class Adjacency:
-    kind = constants.DIST_GRAPH
-
     def __init__(self, sources: list[int], targets: list[int], weights: tuple[list[int], list[int]] | None) -> None:
         self.sources, self.targets, self.weights = sources, targets, weights
 
     def neighbours(self, rank: int) -> tuple[list[int], list[int]]:
         return list(self.sources), list(self.targets)
+
+
+KINDS = {Grid: constants.CART, Graph: constants.GRAPH, Adjacency: constants.DIST_GRAPH}
 
 
 class Topocomm(Intracomm):
@@ -101,19 +72,7 @@ class Cartcomm(Topocomm):
     def Get_topo(self) -> tuple[list[int], list[int], list[int]]:
         return list(self._topology().dims), list(self._topology().periods), self.Get_coords(self.rank)
 
-    def Get_cart_rank(self, coords: Sequence[int]) -> int:
-        rank: int = self._topology().rank(integers(coords, self.Get_dim(), "coordinates"))
-        if rank == PROC_NULL:
-            raise self._live().error(error_classes.ERR_ARG, f"{list(coords)} lies outside the grid of {self.dims}")
-        return rank
-
-    def Get_coords(self, rank: int) -> list[int]:
-        return integers(self._topology().coords(self._checked(rank)))
-
-    def Shift(self, direction: int, disp: int) -> tuple[int, int]:
-        if not 0 <= direction < self.Get_dim():
-            raise self._live().error(error_classes.ERR_DIMS, f"the grid has no direction {direction}")
-        return self._topology().shift(self.rank, direction, -disp), self._topology().shift(self.rank, direction, disp)
+    Get_cart_rank, Get_coords, Shift = Communicator._cart_rank, Communicator._coords, Communicator._shift
 
     def Sub(self, remain_dims: Sequence[bool]) -> Cartcomm:
         grid, state = self._topology(), self._live()

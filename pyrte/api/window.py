@@ -12,35 +12,31 @@ from pyrte.api.errhandler import ERRORS_RETURN, Guarded
 from pyrte.api.group import Group
 from pyrte.api.info import INFO_NULL, Info
 from pyrte.api.unsupported import refusal
-from pyrte.errors import MPIError
 from pyrte.rank import runtime
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_EXCLUSIVE = 1 << 63  # in a rank's lock word; otherwise the word counts the shared holders
 _POSTED, _COMPLETED = 1, 2
 _windows: set[WinState] = set()  # the others use rank 0's memory until Free, whatever becomes of its handle
 
 
-class WinState:
+class WinState(engine.WindowMemory):
     def __init__(
         self, comm: engine.Communicator, locks: engine.buffer, parts: list[tuple[engine.buffer, int]], flavor: int
     ) -> None:
-        self.comm, self.locks, self.parts, self.flavor = comm, locks, parts, flavor
+        super().__init__(comm, locks, parts)
+        self.flavor = flavor
         self.name, self.reaction = "", ERRORS_RETURN._state
         self.attributes: dict[int, Any] = {}
         self.hints: dict[str, str] = {}
-        self.held: dict[int, int] = {}  # rank -> what this one added to its lock word
         self.targets: list[int] = []
         self.exposures: list[engine.Request] = []
 
 
-class Win(engine.Handle, Attributed, Guarded):
+class Win(engine.WindowHandle, Attributed, Guarded):
     """Ranks load and store directly; the synchronisation calls order what they see."""
-
-    _kind = "Win"
 
     def _live(self) -> WinState:
         return state_of(self, error_classes.ERR_WIN)  # type: ignore[no-any-return]
@@ -90,31 +86,12 @@ class Win(engine.Handle, Attributed, Guarded):
             WinState(state.bare(), engine.buffer.allocate(8, True), [(own, disp_unit)], constants.WIN_FLAVOR_CREATE)
         )
 
-    def _access(self, origin: Any, rank: int, target: Any, outward: bool) -> None:
-        if rank == engine.PROC_NULL:
-            return
-        memory, unit = self.Shared_query(rank)
-        start, *shape = target if isinstance(target, (list, tuple)) and target else [target or 0]
-        place = [memory[start * unit :], *(shape or [engine.size_of(origin), "B"])]
-        COMM_SELF._live().private().Sendrecv(origin if outward else place, 0, 0, place if outward else origin, 0, 0)
-
-    def Put(self, origin: Any, target_rank: int, target: Any = None) -> None:
-        self._access(origin, target_rank, target, outward=True)
-
-    def Get(self, origin: Any, target_rank: int, target: Any = None) -> None:
-        self._access(origin, target_rank, target, outward=False)
-
     def Shared_query(self, rank: int) -> tuple[engine.buffer, int]:
         parts = self._live().parts
         if rank == engine.PROC_NULL:
             rank = next((rank for rank, (memory, _) in enumerate(parts) if len(memory)), 0)
-        memory, unit = parts[self._checked(rank)]
+        memory, unit = parts[self._live().checked(rank)]
         return memory[:], unit
-
-    def _checked(self, rank: int) -> int:
-        if not 0 <= rank < len(self._live().parts):
-            raise MPIError(error_classes.ERR_RANK, f"there is no rank {rank} among {len(self._live().parts)}")
-        return rank
 
     def tomemory(self) -> engine.buffer:
         return self.Shared_query(self.group_rank)[0]
@@ -158,48 +135,8 @@ class Win(engine.Handle, Attributed, Guarded):
         _windows.discard(self._live())
         self._release()
 
-    def Sync(self) -> None:
-        self._live()
-        engine.memory_barrier()
-
-    def Flush(self, rank: int) -> None:
-        self.Sync()
-
-    Flush_all = Flush_local_all = Sync
-    Flush_local = Flush
-
-    def Fence(self, assertion: int = 0) -> None:
-        self.Sync()
-        self._live().comm.Barrier()
-
-    def Lock(self, rank: int, lock_type: int = constants.LOCK_EXCLUSIVE, assertion: int = 0) -> None:
-        state = self._live()
-        if rank == engine.PROC_NULL:
-            return
-        if self._checked(rank) in state.held:
-            raise MPIError(error_classes.ERR_RMA_SYNC, f"this rank already holds a lock on rank {rank}")
-        amount = 0 if assertion & constants.MODE_NOCHECK else _EXCLUSIVE if lock_type == constants.LOCK_EXCLUSIVE else 1
-        words = state.locks.cast("Q")
-        taken = not amount
-
-        def take() -> bool:
-            nonlocal taken
-            while not taken and (word := words[rank]) < (1 if amount == _EXCLUSIVE else _EXCLUSIVE):
-                taken = engine.replace_word(state.locks, rank, word, word + amount)
-            return taken
-
-        engine.poll_until(take, f"in Win.Lock, waiting for the lock on rank {rank}")
-        state.held[rank] = amount
-
-    def Unlock(self, rank: int) -> None:
-        state = self._live()
-        if rank == engine.PROC_NULL:
-            return
-        if rank not in state.held:
-            raise MPIError(error_classes.ERR_RMA_SYNC, f"this rank holds no lock on rank {rank}")
-        amount, words = state.held.pop(rank), state.locks.cast("Q")
-        while not engine.replace_word(state.locks, rank, word := words[rank], word - amount):
-            pass
+    Flush_all = Flush_local_all = engine.WindowHandle.Sync
+    Flush_local = engine.WindowHandle.Flush
 
     def Lock_all(self, assertion: int = 0) -> None:
         for rank in range(self.group_size):
