@@ -43,16 +43,23 @@ static inline void copy_past_cache(char *target, const char *source, size_t size
     memcpy(target, source, size);
 }
 
-/* The reduction loops of kernels.pxi, compiled a second time for AVX2 and chosen when called. */
+/* The reduction loops of kernels.pxi, compiled again for wider instruction sets, and chosen when called. */
 static void pyrte_combine(int, int, char *, const char *, const char *, size_t);
 
 #if defined(__x86_64__)
-__attribute__((target("avx2"), flatten)) static void combine_avx2(
-    int op, int element, char *out, const char *left, const char *right, size_t size)
-{
-    pyrte_combine(op, element, out, left, right, size);
-}
-#define combine_vectorised (__builtin_cpu_supports("avx2") ? combine_avx2 : pyrte_combine)
+#define COMBINE_FOR(name, features)                                                      \
+    __attribute__((target(features), flatten)) static void name(                         \
+        int op, int element, char *out, const char *left, const char *right, size_t size) \
+    {                                                                                    \
+        pyrte_combine(op, element, out, left, right, size);                              \
+    }
+COMBINE_FOR(combine_avx2, "avx2")
+COMBINE_FOR(combine_avx512, "avx512f,avx512bw,avx512dq,avx512vl")
+/* VBMI2 marks the CPUs that do not lower their clock for wide vectors. */
+#define combine_vectorised                                  \
+    (__builtin_cpu_supports("avx512vbmi2") ? combine_avx512 \
+     : __builtin_cpu_supports("avx2")      ? combine_avx2   \
+                                           : pyrte_combine)
 #else
 #define combine_vectorised pyrte_combine
 #endif

@@ -67,7 +67,7 @@ cdef Data team_reduce(Schedule s, Team team, Data mine, Data target):
 
 cdef inline size_t slice_size(Schedule s, Team team) noexcept:
     """Whole items, if the collective combines them."""
-    cdef size_t size = SLICE if team.on_node else NETWORK_SLICE
+    cdef size_t size = NETWORK_SLICE if not team.on_node else 2 * SLICE if team.size == 2 else SLICE
     return size if s.layout is None or not s.layout.size else max(size - size % s.layout.size, <size_t>s.layout.size)
 
 
@@ -115,8 +115,10 @@ cdef int reduce_shares(Schedule s, Team team, list shares, Data result, size_t s
 @cython.cdivision(True)
 cdef int spread_blocks(Schedule s, Team team, Data mine, list blocks, size_t start, size_t size) except -1:
     """One slice of each member's block goes to all the others."""
-    cdef Data outgoing = for_many(slice_of(mine, start, size))
+    cdef Data outgoing = slice_of(mine, start, size)
     cdef int i, other
+    if team.size > 2:
+        outgoing = for_many(outgoing)
     for i in range(1, team.size):
         if reaches(mine, start):
             s.send(outgoing, team.member((team.index + i) % team.size))
@@ -148,24 +150,12 @@ cdef int team_allreduce_large(Schedule s, Team team, Data mine, Data target) exc
     return 0
 
 
-cdef int pair_allreduce(Schedule s, Team team, Data mine, Data target) except -1:
-    """Two members move as many bytes by swapping everything as by sharing out, and in one step."""
-    cdef size_t start = 0, size = slice_size(s, team) if s.exact else <size_t>-1
-    cdef int other = team.member(1 - team.index)
-    cdef Data part
-    while reaches(mine, start):
-        part = slice_of(mine, start, size)
-        s.send(part, other)
-        s.receive_and_combine(slice_of(target, start, size), part, other, team.index, True)
-        start += size
-    return 0
-
-
 cdef int team_allreduce(Schedule s, Team team, Data mine, Data target) except -1:
-    if team.size == 2 and (mine.size < <size_t>SHARE_OUT_FROM * 2 or not s.exact or s.operator.code != OP_USER):
-        return pair_allreduce(s, team, mine, target)
-    if s.exact and mine.size >= <size_t>SHARE_OUT_FROM * team.size and team.size > 1:
+    if s.exact and team.size > 1 and mine.size >= <size_t>SHARE_OUT_FROM * (5 if team.size == 2 else team.size):
         return team_allreduce_large(s, team, mine, target)
+    if team.size == 2:  # swapping everything moves no more bytes, and takes one step
+        s.send(mine, team.member(1 - team.index))
+        return s.receive_and_combine(target, mine, team.member(1 - team.index), team.index, True)
     mine = team_reduce(s, team, mine, target)
     if team.index == team.leader:
         s.copy(target, mine)

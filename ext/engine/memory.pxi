@@ -66,7 +66,10 @@ cdef inline void copy_bytes(char* target, const char* source, size_t size) noexc
         memmove(target, source, size)
     else:
         with nogil:
-            memmove(target, source, size)
+            if size >= PAST_CACHE_FROM and (target + size <= source or source + size <= target):
+                copy_past_cache(target, source, size)
+            else:
+                memmove(target, source, size)
 
 
 @cython.no_gc
