@@ -44,6 +44,7 @@ include "engine/collectives.pxi"
 
 # What users hold
 include "engine/datatype.pxi"
+include "engine/group.pxi"
 include "engine/grid.pxi"
 include "engine/status.pxi"
 include "engine/request.pxi"

@@ -194,7 +194,7 @@ def members_of_color(Context context not None, int64_t color, int64_t key):
     cdef int rank
     cdef list chosen = [(pairs[2 * rank + 1], rank) for rank in range(context.remote.size) if pairs[2 * rank] == color]
     chosen.sort()
-    return Members([context.remote.names[pair[1]] for pair in chosen])
+    return new_members([context.remote.names[pair[1]] for pair in chosen])
 
 
 def allgather_bytes(Context context not None, bytes mine not None):

@@ -85,24 +85,32 @@ cdef class Members:
     cdef PyObject** peers
 
     def __init__(self, names):
+        self.take(names)
+
+    cdef int take(self, names) except -1:
         cdef Job job
         cdef uint64_t name, jobid = <uint64_t>-1
-        self.names = names if isinstance(names, range) else tuple(names)
+        cdef int rank
+        cdef bint in_a_row = type(names) is range  # and so of one job
+        self.names = names if in_a_row else tuple(names)
         self.size = len(self.names)
-        self.rank = self.names.index(my_name) if my_name in self.names else UNDEFINED
+        self.rank = names.index(my_name) if in_a_row and my_name in names else UNDEFINED
+        self.jobs = {}
+        for rank in range(min(self.size, 1) if in_a_row else self.size):
+            name = self.names[rank]
+            if name == my_name:
+                self.rank = rank
+            if name >> 32 != jobid:
+                jobid = name >> 32
+                job = jobs.get(jobid) or self.jobs.get(jobid)
+                if job is None:
+                    job = Job(jobid, None)
+                    job.ended = "has ended"
+                self.jobs[jobid] = job
         self.peers = <PyObject**>calloc(self.size + 1, sizeof(PyObject*))
         if self.peers == NULL:
             raise MemoryError
-        self.jobs = {}
-        for name in self.names[:1] if isinstance(names, range) else self.names:
-            if name >> 32 == jobid:
-                continue
-            jobid = name >> 32
-            job = jobs.get(jobid) or self.jobs.get(jobid)
-            if job is None:
-                job = Job(jobid, None)
-                job.ended = "has ended"
-            self.jobs[jobid] = job
+        return 0
 
     def __dealloc__(self):
         cdef int i
@@ -137,6 +145,12 @@ cdef class Members:
             if job.died:
                 return f"job {job.jobid:08x} {job.ended}"
         return None
+
+
+cdef inline Members new_members(names):
+    cdef Members members = Members.__new__(Members)
+    members.take(names)
+    return members
 
 
 cdef enum:
