@@ -76,5 +76,8 @@ class JobMap:
             self._node_of = table
         return self._node_of[vpid]
 
+    def describe_clash(self) -> str:
+        return f"two jobs have drawn the same jobid, {self.jobid:08x}: start one of them again"
+
     def node_of(self, vpid: int) -> NodeRecord:
         return self.nodes[self.index_of(vpid)]

@@ -78,6 +78,19 @@ def test_large_messages_in_both_directions_at_once(comm):
 
 
 @on_ranks(2, transports=ALL_TRANSPORTS)
+def test_sendrecv_into_the_buffer_that_it_sends(comm):
+    for size, allocate in (
+        (size, allocate) for size in (9, 20_000, 3_000_000) for allocate in (bytearray, MPI.Alloc_mem)
+    ):
+        data = allocate(size)
+        data[:] = content(size, comm.rank)
+        if comm.rank:
+            comm.Probe()
+        comm.Sendrecv(data, 1 - comm.rank, 0, data)
+        assert bytes(data) == content(size, 1 - comm.rank)
+
+
+@on_ranks(2, transports=ALL_TRANSPORTS)
 def test_truncation_is_an_error_and_the_next_message_is_intact(comm):
     for size in (100, 20_000, 500_000):
         if comm.rank == 0:

@@ -114,7 +114,8 @@ cdef inline Exchange exchange(Context context, Data outgoing, int dest, int send
     cdef Exchange both = Exchange.__new__(Exchange)
     both.receive = wanted_from(context, incoming, source, recvtag)
     check_destination(context, dest, sendtag)
-    cdef bint may_lend = outgoing.size >= LEND_FROM  # then the receive must be ready while the send waits
+    # Both sides may wait for their loans to be read, so their receives must be ready.
+    cdef bint may_lend = own_count and heap_block_around(outgoing.address, outgoing.size).offset
     if may_lend and not both.receive.done:
         start_receive(both.receive, context.id)
     try:
@@ -127,13 +128,21 @@ cdef inline Exchange exchange(Context context, Data outgoing, int dest, int send
     return both
 
 
+cdef inline bint overwrites(Data target, Data source) noexcept:
+    """MPI forbids that, but programs do it. Items with gaps may rightly interleave."""
+    if target.absorbs and source.unwritten:
+        return (<Buffer>target).items == (<Buffer>source).items and (<Buffer>target).layout is (<Buffer>source).layout
+    return target.address < source.address + source.size and source.address < target.address + target.size
+
+
 cdef inline Exchange exchange_buffers(Context context, sendbuf, int dest, int sendtag, recvbuf, int source, int recvtag,
                                       int mode, bint replace=False):
     cdef Data data = nothing if dest == PROC_NULL else parse_message(sendbuf, False)
-    if replace:
+    cdef Data target = target_buffer(recvbuf, source)
+    if replace or overwrites(target, data):
         data.write_out()
-    return exchange(context, copy_of(data.address, data.size) if replace else data, dest, sendtag,
-                    target_buffer(recvbuf, source), source, recvtag, mode)
+        data = copy_of(data.address, data.size)
+    return exchange(context, data, dest, sendtag, target, source, recvtag, mode)
 
 
 cdef object NO_PROC = object()  # the state of MESSAGE_NO_PROC

@@ -3,7 +3,7 @@
 cdef enum:
     MESSAGE_COST = 384  # what an unexpected message takes besides its payload
     CREDIT_STEP = 64 * KiB
-    CREDIT_STEP_BY_NETWORK = 512 * KiB
+    CREDIT_STEP_BY_NETWORK = 256 * KiB
     ROOMY_BACKLOG = MiB
 
 cdef enum Manner:
@@ -92,7 +92,7 @@ cdef int notify(Peer peer, int kind, uint64_t id, uint64_t value, Data payload=n
 
 cdef inline int give_credit(Peer peer, size_t size) except -1:
     cdef size_t credit = peer.credit + size + MESSAGE_COST
-    cdef bint due = credit >= (CREDIT_STEP if peer.link is peer.shared else <size_t>CREDIT_STEP_BY_NETWORK)
+    cdef bint due = credit >= (CREDIT_STEP if peer.shared is not None else <size_t>CREDIT_STEP_BY_NETWORK)
     peer.credit = 0 if due else credit
     if due:
         notify(peer, CREDIT, 0, credit)

@@ -16,9 +16,7 @@ from pyrte.hardware.network import local_addresses
 from pyrte.hardware.sysfs import read_text
 from pyrte.hardware.topology import LEVELS, Topology
 from pyrte.options import Options
-from pyrte.version import VERSION
-
-PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+from pyrte.version import PACKAGE, VERSION
 
 
 def plugin_path() -> str:

@@ -8,6 +8,7 @@ from pyrte import home
 from pyrte._cpuset import format_ranges
 from pyrte.daemon.reply import Reply
 from pyrte.errors import PyrteError
+from pyrte.version import PACKAGE
 from pyrte.wire.tree import EVERYONE, ROOT
 
 TYPE_CHECKING = False
@@ -42,10 +43,9 @@ def _who(rank: Rank) -> Who:
 
 def _tidy_stack(dump: bytes) -> str:
     """faulthandler's dump without thread ids and pyrte's own frames, so that equal stacks compare equal."""
-    own = __file__.rpartition("/daemon/")[0]
     threads = []
     for thread in dump.decode(errors="replace").strip().split("\n\n"):
-        frames = [line for line in thread.splitlines()[1:] if f'"{own}/' not in line and "runpy" not in line]
+        frames = [line for line in thread.splitlines()[1:] if f'"{PACKAGE}/' not in line and "runpy" not in line]
         threads.append("\n".join(reversed(frames)) or "  (finished, or in pyrte)")
     return "\n  another thread:\n".join(reversed(threads))
 

@@ -153,9 +153,7 @@ class Meetings:
         rank, job = self._daemon.jobs.by_id[jobid].ranks[vpid], JobMap(*wire)
         known = self._map_of(job.jobid)
         if known is not None and known.uid != job.uid:
-            reply.fail(
-                error_classes.ERR_OTHER, f"two jobs have drawn the same jobid, {job.jobid:08x}: start one of them again"
-            )
+            reply.fail(error_classes.ERR_OTHER, job.describe_clash())
             return
         rank.interests.add(job.uid)
 

@@ -10,6 +10,7 @@ import time
 from pyrte import slurm
 from pyrte._cpuset import CpuSet
 from pyrte.errors import PyrteError
+from pyrte.version import PACKAGE
 from pyrte.wire import channel as channels
 
 TYPE_CHECKING = False
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from pyrte.wire.channel import Channel
 
 TICKET = "PYRTE_TICKET"  # "socket jobid vpid", for a program that a daemon starts with exec
-PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+PACKAGE_PARENT = os.path.dirname(PACKAGE)
 DAEMON_CODE = "import sys; sys.path[0] = sys.argv[1]; from pyrte.launch.daemon import main; main()"
 
 

@@ -30,10 +30,7 @@ def meet(wire: tuple[Any, ...]) -> None:
     with _meeting:
         if (known := engine.find_job(other.jobid)) is not None:
             if known.record.uid != other.uid:
-                raise MPIError(
-                    error_classes.ERR_OTHER,
-                    f"two jobs have drawn the same jobid, {other.jobid:08x}: start one of them again",
-                )
+                raise MPIError(error_classes.ERR_OTHER, other.describe_clash())
             return
         job = engine.Job(other.jobid, other, other.family == rank.map.family)
         engine.add_job(job)

@@ -7,6 +7,7 @@ import sys
 import weakref
 
 from pyrte import _engine as engine
+from pyrte.version import PACKAGE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,12 +15,11 @@ if TYPE_CHECKING:
 
     from pyrte.rank.runtime import Runtime
 
-PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 contexts: weakref.WeakSet[engine.Context] = weakref.WeakSet()
 
 
 def _is_ours(filename: str) -> bool:
-    return filename.startswith((PACKAGE, "<frozen ")) or filename.endswith((".pxi", "/runpy.py", "engine.pyx"))
+    return filename.startswith((PACKAGE + os.sep, "<frozen ")) or filename.endswith((".pxi", "/runpy.py", "engine.pyx"))
 
 
 def caller() -> str:
