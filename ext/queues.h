@@ -174,13 +174,16 @@ static inline void inbox_publish(inbox *q)
     atomic_store_explicit(inbox_word(q, q->position), q->claim | CLAIM_READY, memory_order_release);
 }
 
-/* Whether the reader has consumed this writer's latest record. */
-static inline int inbox_delivered(inbox *q)
+/* Whether the reader has got as far as `position`. */
+static inline int inbox_consumed(inbox *q, uint64_t position)
 {
-    if (q->consumed_seen <= q->position)
+    if (q->consumed_seen < position)
         q->consumed_seen = atomic_load(q->consumed); /* pairs with the store in inbox_consume */
-    return q->consumed_seen > q->position;
+    return q->consumed_seen >= position;
 }
+
+/* Whether the reader has consumed this writer's latest record. */
+static inline int inbox_delivered(inbox *q) { return inbox_consumed(q, q->position + 1); }
 
 static inline uint64_t inbox_oldest(const inbox *q)
 {

@@ -48,14 +48,15 @@ cdef inline bint a_board_is_full() noexcept nogil:
     return False
 
 
-cdef int set_up_board(Context context) except -1:
+cdef int set_up_board(Schedule s) except -1:
     """Collective. Every member comes to the same answer."""
     global boards_taken
+    cdef Context context = s.context
     cdef Members members = context.local
     cdef int rank, index = boards_taken
-    if context.inter or not 2 <= members.size <= BOARD_RANKS or "sm" not in transports or not all(
+    if context.inter or not 2 <= members.size <= CROWDED_BOARD_RANKS or "sm" not in transports or not all(
         [name >> 32 == my_job.jobid and name & 0xffffffff in my_job.slots for name in members.names]
-    ):
+    ) or (members.size > BOARD_RANKS and not (<Team>s.teams(-1)[0]).crowded):
         return 0
     boards_taken = min(index + 1, <int>BOARDS)
     indexes = bytearray(members.size)
@@ -77,7 +78,7 @@ cdef inline bint has_board(Schedule s) except -1:
     if context.board == NULL and context.small_collectives <= CALLS_BEFORE_BOARD:
         context.small_collectives += 1
         if context.small_collectives > CALLS_BEFORE_BOARD:
-            set_up_board(context)
+            set_up_board(s)
     return context.board != NULL
 
 

@@ -95,7 +95,7 @@ cdef int run_bcast(Schedule s, Data data, int root) except -1:
 
 cdef inline bint outgrows_cache(Schedule s, Data block) noexcept:
     """Whether such a block for each rank is too much to pass through the queues, rather than be copied once."""
-    return s.context.remote.size > 2 and block.size > SLICE and block.size * s.context.remote.size > 3 * MiB
+    return s.context.remote.size > 2 and block.size > EAGER_LIMIT and block.size * s.context.remote.size > 3 * MiB
 
 
 cdef int run_gather(Schedule s, Data mine, list blocks, int root) except -1:

@@ -9,6 +9,7 @@ cdef enum:
     MOST_RINGS = 16
     BOARDS = 24
     BOARD_RANKS = 32
+    CROWDED_BOARD_RANKS = 256  # there a tree would cost a round of the scheduler for each level
     POSTING_SIZE = 560
     POSTINGS = 4
     CACHED_MAPPINGS = 32
@@ -58,8 +59,8 @@ cdef struct Board:
     bint lending  # the latest posting is in `piece`
     Piece piece
     bint unread  # the latest round was interrupted
-    Posting* postings[BOARD_RANKS]
-    Mailbox* mailboxes[BOARD_RANKS]
+    Posting* postings[CROWDED_BOARD_RANKS]
+    Mailbox* mailboxes[CROWDED_BOARD_RANKS]
 
 
 cdef char* map_shared(int fd, size_t offset, size_t size) except NULL:

@@ -19,7 +19,7 @@ cdef enum:
     ON_LOAN = 0xfffe
     FIRST_LINE = LINE - RING_PREFIX - HEADER_SIZE  # the payload that arrives with a ring's flag
     CELL_FROM = 2 * KiB  # or from the second line, for a reply
-    CELLS_IN_RING = 32  # the most that a stalled reader has, besides those in its inbox
+    UNREAD_CELLS = 34  # the most that a stalled reader has of one sender: the largest eager message
     PREFETCHED = KiB
     FRAGMENT = 16 * KiB  # the reader copies one while the writer fills the next
     BULK_FROM = 64 * KiB
@@ -37,8 +37,8 @@ cdef class SharedLink(Link):
     cdef bint in_inbox
     cdef bint heard  # the latest record went the other way
     cdef Segment pool  # of cells; both ends choose the same
-    cdef unsigned inbox_writes, cells_sent, sends_before_loan
-    cdef uint64_t cell_records[CELLS_IN_RING]  # where the latest end, in the ring
+    cdef unsigned inbox_writes, oldest_cell, sends_before_loan
+    cdef uint64_t cell_records[UNREAD_CELLS]  # of the latest: the queue position after each, and 1 for the inbox
     cdef int pid
     cdef bint tried, reachable  # by process_vm_readv
     cdef Timing timings[2][SIZE_CLASSES]  # while this rank has nothing on offer itself, and while it has
@@ -47,9 +47,13 @@ cdef class SharedLink(Link):
         cdef size_t length, start = written, total = HEADER_SIZE + frame_size(header)
         cdef bint by_cell = frame_size(header) > (FIRST_LINE if self.heard else CELL_FROM)
         while written < total:
+            if by_cell and not self.has_room_for_cell():
+                if frame_kind(header) == DATA:  # a stream can wait
+                    break
+                by_cell = False
             by_cell = by_cell and has_cell(self.pool)
             length = self.write_to_ring(header, payload, written, source, by_cell) if self.uses_ring() else 0
-            if length == 0 and (self.in_inbox or frame_kind(header) != DATA):  # a stream can wait for its ring
+            if length == 0 and (self.in_inbox or frame_kind(header) != DATA):
                 length = self.write_to_inbox(header, payload, written, source, by_cell)
             if length == 0:
                 break
@@ -58,6 +62,14 @@ cdef class SharedLink(Link):
         if written > start and self.mailbox.sleeping:
             wake(self.mailbox)
         return written
+
+    cdef inline bint has_room_for_cell(self) noexcept:
+        cdef uint64_t oldest = self.cell_records[self.oldest_cell]
+        return inbox_consumed(&self.inbox, oldest >> 1) if oldest & 1 else ring_consumed(&self.ring, oldest >> 1)
+
+    cdef inline void note_cell(self, uint64_t position, bint in_inbox) noexcept:
+        self.cell_records[self.oldest_cell] = (position + 1) << 1 | in_inbox
+        self.oldest_cell = (self.oldest_cell + 1) % UNREAD_CELLS
 
     cdef inline bint uses_ring(self) noexcept:
         if self.in_inbox and self.ring_number:
@@ -70,14 +82,11 @@ cdef class SharedLink(Link):
         cdef size_t padding = IN_CELL if by_cell else padding_for(RING_PREFIX, payload, written, total)
         cdef size_t length = sizeof(CellRecord) if by_cell else min(padding + total - written,
                                                                     fragment_for(total) - RING_PREFIX)
-        if by_cell and not ring_consumed(&self.ring, self.cell_records[self.cells_sent % CELLS_IN_RING]):
-            return 0
         cdef char* place = ring_reserve(&self.ring, &length)
         if place == NULL:
             return 0
         if by_cell:
-            self.cell_records[self.cells_sent % CELLS_IN_RING] = self.ring.position + 1
-            self.cells_sent += 1
+            self.note_cell(self.ring.position, False)
             written = self.write_to_cell(<CellRecord*>place, header, payload, written, source)
         else:
             if length < padding + HEADER_SIZE:
@@ -101,7 +110,8 @@ cdef class SharedLink(Link):
                                bint by_cell) noexcept:
         cdef size_t total = HEADER_SIZE + frame_size(header)
         cdef size_t padding = padding_for(sizeof(InboxRecord), payload, written, total)
-        cdef size_t length = min(sizeof(InboxRecord) + padding + total - written, fragment_for(total))
+        cdef size_t length = LINE if by_cell else min(sizeof(InboxRecord) + padding + total - written,
+                                                      fragment_for(total))
         cdef InboxRecord* record = <InboxRecord*>inbox_reserve(&self.inbox, my_name >> 32, &length)
         if record == NULL:
             return 0
@@ -109,7 +119,8 @@ cdef class SharedLink(Link):
         if not self.ring_number and self.inbox_writes % 1024 == SENDS_BEFORE_RING:
             self.claim_ring()
         length -= sizeof(InboxRecord)
-        if by_cell and length >= sizeof(CellRecord):
+        if by_cell:
+            self.note_cell(self.inbox.position, True)
             record[0] = InboxRecord(my_name, 0, IN_CELL, self.ring_number)
             length = self.write_to_cell(<CellRecord*>(record + 1), header, payload, written, source)
         else:

@@ -71,6 +71,7 @@ cdef extern from "queues.h" nogil:
     inbox inbox_view(char* lines, void* claims, void* head, void* consumed, uint64_t capacity)
     char* inbox_reserve(inbox*, uint32_t owner, size_t* length)
     void inbox_publish(inbox*)
+    bint inbox_consumed(inbox*, uint64_t position)
     bint inbox_delivered(inbox*)
     bint inbox_ready(const inbox*)
     uint32_t inbox_writer(const inbox*)
