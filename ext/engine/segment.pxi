@@ -1,6 +1,6 @@
 # A job's shared memory on one node: one sparse memfd with a region per rank, and a heap behind them.
 #
-#   page 0    the heap's counter
+#   page 0    the heap's counter, and when the segment was first mapped
 #   region    Mailbox | the inbox's claim words | the inbox | rings, one per busy sender | cells
 #   heap      blocks of Alloc_mem and of shared windows; offsets are never used twice
 
@@ -86,6 +86,7 @@ cdef class Segment:
     cdef int ranks, rings, cells_per_rank
     cdef char* cells  # of the first region
     cdef Stock stock
+    cdef uint64_t born
     cdef dict mappings  # offset -> Mapping, of other ranks' heap blocks
     cdef Mapping latest
 
@@ -105,6 +106,8 @@ cdef class Segment:
         self.size = PAGE + ranks * self.region_size
         extend_file(fd, self.size)
         self.base = map_shared(fd, 0, self.size)
+        shared_replace(<uint64_t*>self.base + 1, 0, <uint64_t>(now() * 1e9))
+        self.born = shared_load(<uint64_t*>self.base + 1)
         self.cells = self.base + PAGE + queues
 
     def __dealloc__(self):

@@ -238,7 +238,8 @@ cdef SharedLink shared_link(Peer peer):
         link.mailbox = peer.job.segment.mailbox(slot)
         link.inbox = peer.job.segment.inbox_of(link.mailbox)
         link.in_inbox = link.emits = True
+        # The cells that a job has when it is killed are lost, so a job that outlives its visitors lends none.
         link.pool = my_segment if (
-            (my_segment.ranks, my_job.jobid) > (peer.job.segment.ranks, peer.job.jobid)) else peer.job.segment
+            (my_segment.born, my_job.jobid) > (peer.job.segment.born, peer.job.jobid)) else peer.job.segment
         link.roomy_limit = min(<size_t>LARGEST_EAGER, peer.job.segment.inbox_size // 32 * 17)
     return peer.shared
