@@ -238,6 +238,20 @@ def test_a_random_mix_of_collectives_in_two_threads(comm):
         list(threads.map(mix_collectives, [comm.Dup(), comm.Dup()], (1, 2), (200, 200)))
 
 
+@on_ranks(2)
+def test_a_waiting_thread_lets_another_finish_its_collective(comm):
+    """The main thread starts each receive just as the other's Barrier fills, and needs it to make one more."""
+    own = comm.Dup()
+    if comm.rank:
+        for turn in range(3000):
+            comm.send(turn, 0) if turn % 3 == 2 else own.Barrier()
+        return
+    with ThreadPoolExecutor(1) as thread:
+        barriers = thread.submit(lambda: [own.Barrier() for _ in range(2000)])
+        assert [comm.recv() for _ in range(1000)] == list(range(2, 3000, 3))
+        barriers.result()
+
+
 @on_ranks(4)
 def test_one_array_per_node(comm):
     node = comm.Split_type(MPI.COMM_TYPE_SHARED)

@@ -34,7 +34,7 @@ cdef uint64_t stalls = 0
 cdef struct Waiter:
     double since  # the last progress; 0 before the first pause
     bint stalled
-    uint64_t turns
+    uint64_t turns  # that it has paused since
 
 
 cdef inline void stir() noexcept:
@@ -194,8 +194,12 @@ cdef int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except 
     cdef bint blocked = fabric != NULL or shared_backlog()
     if first_chore != NULL:
         return 0
+    # Only at first: traffic that a turn does not clear, such as another thread's board, would keep the GIL here.
     # Where this rank's other threads wait too, they are the contention, and yielding to them would gain nothing.
-    if not (waiter.since or crowded or networked or blocked or (contention and not (watched or followers))):
+    waiter.turns += 1
+    if waiter.turns == 1 and not (
+        waiter.since or crowded or networked or blocked or (contention and not (watched or followers))
+    ):
         for _ in range(SPINS_WITH_GIL):
             if shared_traffic():
                 return 0
@@ -267,7 +271,6 @@ cdef inline int step(Waiter* waiter, Operation subject) except -1:
     """One round of a loop that waits for `subject`."""
     cdef uint64_t known = changes
     cdef uint64_t choosy_turns = CHOOSY_YIELDS if crowded or contention else CHOOSY_TURNS
-    waiter.turns += 1
     if progress(type(subject) is Schedule and waiter.turns < choosy_turns):
         waiter[0] = Waiter(0, False, 0)
     elif changes == known:
