@@ -8,6 +8,7 @@ cdef inbox my_inbox
 cdef ring my_rings[MOST_RINGS]
 cdef PyObject* ring_senders[MOST_RINGS]  # SharedLink, or NULL
 cdef int rings_in_use = 0  # no ring from here on has a sender
+cdef void* reply_line = NULL  # where an answer to the latest sender would go
 cdef int doorbell = -1
 cdef uint64_t my_token
 cdef set dead_writers = set()
@@ -103,6 +104,14 @@ cdef inline bint drain_shared(bint choosy) except -1:
     if records and my_mailbox.room_wanted:
         wake_writers()
     return records > 0
+
+
+cdef inline void expect_reply() noexcept:
+    """Take that line from the peer while Python runs. Any earlier, the peer's polling would have it back in time."""
+    global reply_line
+    if reply_line != NULL:
+        prefetch_to_write(reply_line)
+        reply_line = NULL
 
 
 cdef int skip_dead_writers() except -1:

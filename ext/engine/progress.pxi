@@ -119,6 +119,7 @@ cdef bint progress(bint choosy=False) except -1:
             moved |= (<Link>backlogged[i]).flush()
     finally:
         draining = False
+    expect_reply()
     if first_chore != NULL or graveyard:
         run_chores()
     return moved

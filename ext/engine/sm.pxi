@@ -144,10 +144,10 @@ cdef class SharedLink(Link):
         return HEADER_SIZE + start + piece.length - written
 
     cdef inline int read(self, char* record, size_t length, size_t padding) except -1:
+        global reply_line
         if not self.heard:
             self.heard = True
-            if self.ring_number:  # taking the line of the reply from the peer that polls it takes as long as Python
-                prefetch_to_write(ring_at(&self.ring, self.ring.position))
+            reply_line = ring_at(&self.ring, self.ring.position) if self.ring_number else NULL
         if padding == IN_CELL:
             return self.read_cell(<CellRecord*>record)
         prefetch_start(record, length)
