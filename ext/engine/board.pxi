@@ -149,7 +149,7 @@ cdef inline bint post_and_read(Schedule s, Data mine) except -1:
         memcpy(posting.payload, mine.address, mine.size)
     posting.signature, posting.size, posting.cpu = s.signature, mine.size if fits else TOO_LARGE, cpu
     shared_publish(&posting.round, board.round)
-    for line in range(0 if crowded or board.lending or not fits else (mine.size + POSTING_PREFIX + LINE - 1) // LINE):
+    for line in range(0 if crowded or board.lending or not fits else lines_for(POSTING_PREFIX + mine.size)):
         prefetch_to_write(<char*>posting_of(board, board.rank, 2) + line * LINE)
     if not fills_soon(board, cpu):
         await_board(s, board)

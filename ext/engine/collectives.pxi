@@ -184,9 +184,7 @@ cdef object reduce_scatter(Schedule s, sendbuf, recvbuf, counts, op, bint equal)
         raise ValueError("Reduce_scatter in place needs recvcounts")
     else:
         sizes = allgather_objects(new_schedule(context, True), target.size, True)
-    if (not equal and (sum(sizes) != whole.size or min(sizes) < 0)) or not (
-        overwrite or sizes[context.rank] == target.size
-    ):
+    if sum(sizes) != whole.size or min(sizes) < 0 or not (overwrite or sizes[context.rank] == target.size):
         raise ValueError(f"the shares of {sizes} bytes do not match a send buffer of {whole.size} bytes "
                          f"and a receive buffer of {target.size}")
     if whole.layout.element != target.layout.element:

@@ -113,10 +113,10 @@ cdef inline Exchange exchange(Context context, Data outgoing, int dest, int send
                               int recvtag, int mode):
     cdef Exchange both = Exchange.__new__(Exchange)
     both.receive = wanted_from(context, incoming, source, recvtag)
-    check_destination(context, dest, sendtag)
     # Both sides may wait for their loans to be read, so their receives must be ready.
     cdef bint may_lend = own_count and heap_block_around(outgoing.address, outgoing.size).offset
     if may_lend and not both.receive.done:
+        check_destination(context, dest, sendtag)  # before the receive can take a message
         start_receive(both.receive, context.id)
     try:
         both.send = send_to(context, outgoing, dest, sendtag, mode)

@@ -41,7 +41,7 @@ cdef class TypeHandle(Handle):
 
     _kind = "Datatype"
 
-    cpdef TypeMap _live(self):
+    def _live(self):
         return self.live()
 
     cdef inline TypeMap live(self):

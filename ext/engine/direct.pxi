@@ -91,10 +91,13 @@ cdef int help_copy(Operation send, Spans remote, uint64_t ticket) except -1:
         return 0
     cdef Segment _mapped = send.peer.job.segment  # another thread may drop the job meanwhile
     cdef Spans local = spans_of(send.data, send.size, 0)
+    cdef bint reached = link.reach(remote)
     if ticket:
-        copied = link.reach(remote) and copy_chunks(&link.mailbox.copy_cursor, ticket, local, remote, copied, link.pid,
-                                                    send, my_name > send.peer.name)
-    elif not link.reach(remote) or not copy_range(local, remote, 0, copied, link.pid, True):
+        if not reached:
+            return 0
+        copied = copy_chunks(&link.mailbox.copy_cursor, ticket, local, remote, copied, link.pid, send,
+                             my_name > send.peer.name)
+    elif not reached or not copy_range(local, remote, 0, copied, link.pid, True):
         return stream(send, local, remote.region.id, 0, copied, False)
     if copied:
         notify(send.peer, HELPED, remote.region.id, copied)

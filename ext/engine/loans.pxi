@@ -16,13 +16,6 @@ cdef struct Loan:
     Header header
 
 
-@cython.final
-@cython.internal
-cdef class Copying(Operation):
-    cdef str describe(self):
-        return None
-
-
 cdef bint lend(SharedLink link, const Header* header, Data data) except -1:
     """Whether the receiver has copied the message. If not, it has seen nothing of it."""
     if not LEND_FROM <= data.size <= LEND_UP_TO or data.parts is not None or link.peer.backlog > ROOMY_BACKLOG:
@@ -57,7 +50,7 @@ cdef bint lend(SharedLink link, const Header* header, Data data) except -1:
     cdef Waiter waiter = Waiter(0, False, 0)
     while not ring_consumed(&link.ring, end):  # the receiver has lost its CPU in the middle of the copy
         if not progress():
-            pause(&waiter, Copying.__new__(Copying), now() + 1e-6)
+            pause(&waiter, Condition.__new__(Condition), now() + 1e-6)
     return True
 
 

@@ -101,10 +101,12 @@ cdef inline bint outgrows_cache(Schedule s, Data block) noexcept:
 cdef int run_gather(Schedule s, Data mine, list blocks, int root) except -1:
     """`blocks` is None except at the root; `mine` is None where there is nothing to give."""
     cdef int rank
+    if root == PROC_NULL:
+        return 0
     if blocks is None:
-        if root != PROC_NULL and outgrows_cache(s, mine):
+        if outgrows_cache(s, mine):
             s.manner = BY_SENDER
-        return 0 if root == PROC_NULL else s.send(mine, root, True)
+        return s.send(mine, root, True)
     for rank in range(len(blocks)):
         if rank != root:
             s.receive(blocks[rank], rank, True)

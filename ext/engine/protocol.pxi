@@ -4,6 +4,7 @@ cdef enum:
     MESSAGE_COST = 384  # what an unexpected message takes besides its payload
     CREDIT_STEP = 64 * KiB
     CREDIT_STEP_BY_NETWORK = 256 * KiB
+    SMALLEST_WINDOW = 3 * CREDIT_STEP
     ROOMY_BACKLOG = MiB
 
 cdef enum Manner:
@@ -178,7 +179,7 @@ cdef bint goes_eagerly(Link link, Data data, int manner) except -1:
 
 cdef inline size_t window_for(size_t size) noexcept:
     """The backlog from which a sender would rather wait."""
-    return min(max(16 * size, <size_t>3 * CREDIT_STEP), <size_t>ROOMY_BACKLOG)
+    return min(max(16 * size, <size_t>SMALLEST_WINDOW), <size_t>ROOMY_BACKLOG)
 
 
 cdef int await_credit(Peer peer, size_t window, bint collective) except -1:
@@ -210,7 +211,7 @@ cdef Operation start_send(Context context, uint64_t channel, Peer peer, int tag,
     cdef Operation send
     cdef Frame frame
     require_running()
-    if peer.backlog > 3 * CREDIT_STEP:
+    if peer.backlog > SMALLEST_WINDOW:
         if manner & ATTENDED and peer.link is peer.shared and peer.backlog > window_for(data.size):
             await_credit(peer, window_for(data.size), signature != 0)
         if peer.backlog > (backlog_limit if small else <size_t>ROOMY_BACKLOG):

@@ -26,9 +26,9 @@ cdef Data team_reduce(Schedule s, Team team, Data mine, Data target):
 
 
 cdef inline size_t slice_size(Schedule s, Team team) noexcept:
-    """Whole items, if the collective combines them."""
+    """A whole number of items."""
     cdef size_t size = NETWORK_SLICE if not team.on_node else 2 * SLICE if team.size == 2 else SLICE
-    return size if s.layout is None or not s.layout.size else max(size - size % s.layout.size, <size_t>s.layout.size)
+    return max(size - size % s.layout.size, <size_t>s.layout.size) if s.layout.size else size
 
 
 @cython.cdivision(True)

@@ -329,8 +329,8 @@ cdef class Prequest(Request):
         if plan.mode == RECEIVING:
             plan.active = receive_from(plan.context, plan.data.for_one_message(True), plan.rank, plan.tag)
         else:
-            plan.data.for_one_message(False)
-            plan.active = request_for(send_to(plan.context, plan.data, plan.rank, plan.tag, plan.mode))._state
+            plan.active = request_for(
+                send_to(plan.context, plan.data.for_one_message(False), plan.rank, plan.tag, plan.mode))._state
 
     @classmethod
     def Startall(cls, requests):
@@ -341,5 +341,5 @@ cdef class Prequest(Request):
 cdef Prequest persistent(Context context, spec, int rank, int tag, int mode):
     cdef Persistent plan = Persistent.__new__(Persistent)
     plan.context, plan.rank, plan.tag, plan.mode = context, rank, tag, mode
-    plan.data = parse_message(None if rank == PROC_NULL else spec, mode == RECEIVING)
+    plan.data = locate_items(None if rank == PROC_NULL else spec, mode == RECEIVING, 1)
     return Prequest._of(plan)

@@ -94,7 +94,7 @@ cdef class SharedLink(Link):
             fill_record(place + padding, length - padding, header, payload, written, source)
             written = length - padding
         ring_publish(&self.ring, length, padding)
-        self.fetch_ahead((length + RING_PREFIX + LINE - 1) // LINE)
+        self.fetch_ahead(lines_for(RING_PREFIX + length))
         return written
 
     cdef inline void fetch_ahead(self, size_t lines) noexcept:

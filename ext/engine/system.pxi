@@ -60,6 +60,7 @@ cdef extern from "queues.h" nogil:
         uint64_t position
     ctypedef struct inbox:
         uint64_t position
+    uint64_t lines_for(size_t bytes)
     ring ring_view(char* lines, void* consumed, uint64_t capacity)
     void* ring_at(const ring*, uint64_t position)
     char* ring_reserve(ring*, size_t* length)

@@ -24,7 +24,7 @@ cdef class TypeMap(Layout):
     cdef readonly str combiner
     cdef readonly tuple arguments
     cdef dict cached_attributes
-    cdef bint resized, has_bounds
+    cdef bint resized
     cdef Part* part_table
     cdef Part only_part
     cdef Py_ssize_t part_count
@@ -77,9 +77,9 @@ cdef class TypeMap(Layout):
         cdef Py_ssize_t along = (items - 1) * inner.extent, across = (blocks - 1) * stride
         cdef Py_ssize_t low = start + min(along, 0) + min(across, 0), high = start + max(along, 0) + max(across, 0)
         if inner.resized >= self.resized:  # bounds that were set explicitly hide all others
-            widen_bounds(&self.lb, &self.extent, self.has_bounds and inner.resized == self.resized, low + inner.lb,
-                         high + inner.lb + inner.extent)
-            self.has_bounds, self.resized = True, inner.resized
+            widen_bounds(&self.lb, &self.extent, self.part_count > 0 and inner.resized == self.resized,
+                         low + inner.lb, high + inner.lb + inner.extent)
+            self.resized = inner.resized
         if inner.size:
             widen_bounds(&self.true_lb, &self.true_extent, self.size > 0, low + inner.true_lb,
                          high + inner.true_lb + inner.true_extent)
