@@ -32,11 +32,15 @@ EXTENSIONS = [
 ]
 
 
-class BuildWithPlugin(build_py):
+class BuildWithExtras(build_py):
     def run(self):
         super().run()
-        if not self.editable_mode:
-            self.copy_file("slurm/task_prolog.sh", f"{self.build_lib}/pyrte/task_prolog.sh")
+        if self.editable_mode:  # only what is in this folder goes into an editable wheel
+            site = self.get_finalized_command("install").install_lib
+        else:
+            site = self.build_lib
+            self.copy_file("slurm/task_prolog.sh", f"{site}/pyrte/task_prolog.sh")
+        self.copy_file("pyrte/compat/site/pyrte.pth", f"{site}/pyrte.pth")
 
 
 class BuildWithBytecode(build_ext):
@@ -52,7 +56,7 @@ class BuildWithBytecode(build_ext):
 
 
 setup(
-    cmdclass={"build_py": BuildWithPlugin, "build_ext": BuildWithBytecode},
+    cmdclass={"build_py": BuildWithExtras, "build_ext": BuildWithBytecode},
     ext_modules=cythonize(
         EXTENSIONS,
         build_dir="build",

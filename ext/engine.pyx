@@ -1,13 +1,15 @@
 """The data plane: from a user's call through matching to a ring or a socket, in one translation unit.
 
-The GIL is the engine's lock. Code that reads a transport (`draining` is set) therefore never runs
-Python code, which could switch threads or call back in. Whatever needs more becomes a Chore.
+The GIL is the engine's lock: critical.pxi has the rule that goes with that.
 """
 
 include "engine/system.pxi"
+include "engine/critical.pxi"
+include "engine/uninterrupted.pxi"
 include "engine/handle.pxi"
 
 # What is sent
+include "engine/spares.pxi"
 include "engine/memory.pxi"
 include "engine/layout.pxi"
 include "engine/typemap.pxi"
@@ -38,6 +40,7 @@ include "engine/loans.pxi"
 include "engine/tcp.pxi"
 include "engine/fabric.pxi"
 include "engine/progress.pxi"
+include "engine/departures.pxi"
 include "engine/lifecycle.pxi"
 
 # Collectives

@@ -1,12 +1,19 @@
 """The few Linux calls that the standard library lacks."""
 
 from cpython.exc cimport PyErr_SetFromErrno
+from libc.errno cimport EINTR, errno
+from libc.stdio cimport fflush
 from posix.dlfcn cimport dlopen, dlsym
+from posix.unistd cimport getpid, read, write
+from posix.wait cimport waitpid
 
 
 cdef extern from "<sys/prctl.h>":
     enum: PR_SET_PDEATHSIG, PR_SET_PTRACER
     int prctl(int, unsigned long, unsigned long, unsigned long, unsigned long)
+
+cdef extern from "<stdlib.h>":
+    int on_exit(void (*handler)(int status, void* argument) noexcept nogil, void* argument)
 
 cdef extern from "<sys/syscall.h>":
     enum: SYS_memfd_create
@@ -54,6 +61,32 @@ def die_with_parent(int signal):
 def allow_memory_access(int pid):
     """Under Yama, let the descendants of `pid` use process_vm_readv on this process."""
     prctl(PR_SET_PTRACER, pid, 0, 0, 0)
+
+
+cdef struct Farewell:
+    int fd, pid, child
+    char packet[2]
+
+cdef Farewell farewell
+
+
+cdef void send_status(int status, void* unused) noexcept nogil:
+    cdef ssize_t count = 1
+    if getpid() != farewell.pid:
+        return
+    farewell.packet[1] = status
+    fflush(NULL)
+    if write(farewell.fd, farewell.packet, 2) == 2:
+        while count > 0 or (count < 0 and errno == EINTR):
+            count = read(farewell.fd, farewell.packet, 2)
+    if farewell.child:
+        waitpid(farewell.child, NULL, 0)
+
+
+def send_status_at_exit(int fd, bytes prefix, int child):
+    """Write the prefix and the exit status to `fd`, then wait until the other end closes, and for `child` if not 0."""
+    farewell.fd, farewell.pid, farewell.child, farewell.packet[0] = fd, getpid(), child, prefix[0]
+    on_exit(send_status, NULL)
 
 
 cdef bytes packed(sockaddr* address, int family):

@@ -48,6 +48,8 @@ def remove(path: str) -> None:
 def read_private(path: str) -> bytes | None:
     """A file's content, or None if there is none. Only what nobody else can read or write is trusted."""
     try:
+        # NFS remembers for a minute that a file was missing, unless its folder is opened again.
+        os.close(os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY))
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
             if status.st_uid != os.geteuid():

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from array import array
     from collections.abc import Iterable
     from typing import Any, TypedDict
 
@@ -57,7 +58,7 @@ class JobMap:
         self.nodes = nodes
         self.ranks = ranks  # per node
         self.size = sum(len(range(*run)) for runs in ranks for run in runs)
-        self._node_of: array[int] | None = None
+        self._node_of: memoryview | None = None
 
     def to_wire(self) -> tuple[Any, ...]:
         return self.jobid, self.uid, self.family, self.nodes, self.ranks
@@ -67,12 +68,11 @@ class JobMap:
         if len(self.nodes) == 1:
             return 0
         if self._node_of is None:
-            from array import array
-
-            table = array("i", bytes(4 * self.size))
+            table = memoryview(bytearray(4 * self.size)).cast("i")
             for index, runs in enumerate(self.ranks):
                 for start, stop, step in runs:
-                    table[start:stop:step] = array("i", [index]) * len(range(start, stop, step))
+                    word = index.to_bytes(4, sys.byteorder)
+                    table[start:stop:step] = memoryview(word * len(range(start, stop, step))).cast("i")
             self._node_of = table
         return self._node_of[vpid]
 

@@ -82,7 +82,7 @@ TABLE: dict[str, list[tuple[str, str | None, Callable[[str], Any], str]]] = {
     "Running": [
         ("preload", "MODULES", _names, "import these once per node, before the ranks are forked"),
         ("timeout", "S", _seconds, "end the job after S seconds, and show every rank's stack"),
-        ("grace", "S", _seconds, "time to save work after SIGINT or SIGTERM; default: 10"),
+        ("grace", "S", _seconds, "kill the ranks S seconds after SIGINT, SIGTERM or a deadlock"),
         ("join-timeout", "S", _seconds, "time for all nodes and tasks to find each other; default: 55"),
         ("node-timeout", "S", _seconds, "silence after which a node or link is lost; default: 30"),
         ("allow-deadlock", None, _switch, "do not end a job whose ranks all wait for each other"),
@@ -120,7 +120,7 @@ class Options:
     output_dir: str | None = None
     preload: list[str] | None = None
     timeout: float | None = None
-    grace = 10.0
+    grace: float | None = None
     join_timeout = 55.0
     node_timeout = 30.0
     allow_deadlock = False

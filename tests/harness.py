@@ -17,6 +17,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 PYRTE = [sys.executable, "-m", "pyrte"]
 HAS_OFI = importlib.util.find_spec("pyrte._ofi") is not None
+LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
 MARK = "TEST_OF_PYRTE"  # in the environment of everything that a test starts
 
 
@@ -33,6 +34,16 @@ def require_programs(*names):
 
 def require_root():
     require(os.geteuid() == 0, "needs root")
+
+
+def mpich_for_mpi4py(lab):
+    """The environment in which the real mpi4py runs on the system's MPICH."""
+    require(importlib.util.find_spec("mpi4py"), "needs mpi4py")
+    require_programs("mpicc.mpich", "mpiexec.mpich")
+    # mpi4py's wheels look for MPICH's library under the name that it has everywhere but on Debian.
+    library = subprocess.check_output(["mpicc.mpich", "-print-file-name=libmpich.so"], text=True).strip()
+    (lab.folder / "libmpi.so.12").symlink_to(library)
+    return {"LD_LIBRARY_PATH": str(lab.folder), "MPI4PY_MPIABI": "mpich"}
 
 
 def source_of(function, *arguments):

@@ -230,7 +230,6 @@ def test_an_interrupted_receive_takes_no_later_message(lab):
 @pytest.mark.parametrize("victims", ["launcher", "nursery", "all"])
 def test_sigkill_leaves_nothing(lab, victims):
     (lab.folder / "tmp").mkdir()
-    before = set(os.listdir("/dev/shm"))
     job = lab.pyrte("-n", 3, stuck, env={"TMPDIR": str(lab.folder / "tmp")})
     job.line()
     with open(f"/proc/{job.pid}/task/{job.pid}/children") as children:
@@ -240,18 +239,20 @@ def test_sigkill_leaves_nothing(lab, victims):
             os.kill(pid, signal.SIGKILL)
     assert job.result(10).returncode
     eventually(lambda: not lab.processes(), 5)
-    assert set(os.listdir("/dev/shm")) <= before and os.listdir(lab.folder / "tmp") == []
+    assert os.listdir(lab.folder / "tmp") == []
 
 
-def test_a_tiny_dev_shm_changes_nothing(lab):
+def test_dev_shm_is_never_written(lab):
+    """So nothing can be left there, and its size does not matter. Other programs use the machine's own."""
     require_root()
     require_programs("unshare")
     code = (
         "from mpi4py import MPI; m = MPI.Alloc_mem(50_000_000); "
         "m[:] = MPI.COMM_WORLD.rank + 1; MPI.COMM_WORLD.Bcast(m); print(m[-1])"
     )
-    tiny = ["unshare", "-m", "sh", "-ec", 'mount -t tmpfs -o size=1m tmpfs /dev/shm; exec "$@"', "sh"]
-    assert lab.start(*tiny, *PYRTE, "-n", 4, "-c", code).succeed().stdout == "1\n" * 4
+    unchanged = 'before=$(stat -c %y /dev/shm); "$@"; test "$before" = "$(stat -c %y /dev/shm)"'
+    private = ["unshare", "-m", "sh", "-ec", f"mount -t tmpfs -o size=1m tmpfs /dev/shm; {unchanged}", "sh"]
+    assert lab.start(*private, *PYRTE, "-n", 4, "-c", code).succeed().stdout == "1\n" * 4
 
 
 def test_256_ranks_with_1024_descriptors_and_bounded_memory(lab):

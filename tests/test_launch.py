@@ -247,6 +247,17 @@ def test_preload(lab):
         assert complaint in lab.pyrte("-n", 2, "--preload", module, "-c", "").result().stderr
 
 
+def test_a_preloaded_modules_generators_differ_unless_they_have_a_seed(lab):
+    (lab.folder / "dice.py").write_text(
+        "import random, numpy as np\nrandom.seed(1)\nnp.random.seed(2)\n"
+        "free = [random.Random(), np.random.default_rng(), np.random.RandomState(), np.random.default_rng().spawn(1)[0]]\n"
+        "seeded = [random, np.random, random.Random(3), np.random.default_rng(4), np.random.RandomState(5)]\n"
+    )
+    code = "import dice, sys; print(*(one.random() for one in getattr(dice, sys.argv[1])))"
+    assert len(set(lab.run(3, "--preload", "dice", "-c", code, "free").split())) == 12
+    assert lab.run(3, "--preload", "dice", "-c", code, "seeded") == lab.run(3, "-c", code, "seeded")
+
+
 def test_signals_reach_the_ranks(lab):
     def program(comm):
         signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"usr1\n"))

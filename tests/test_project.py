@@ -14,8 +14,8 @@ LAYERS = [
     ["daemon", "rank"],  # neither imports the other
     ["compat", "slurm"],
     ["wire", "placement"],
-    ["hardware", "home", "options"],
-    ["jobmap", "locality", "names", "errors", "_engine", "_ofi"],
+    ["hardware", "home", "options", "ticket"],
+    ["jobmap", "locality", "names", "errors", "limits", "_engine", "_ofi"],
     ["error_classes", "version", "_cpuset", "_linux"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

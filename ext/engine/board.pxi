@@ -53,11 +53,12 @@ cdef int set_up_board(Schedule s) except -1:
     global boards_taken
     cdef Context context = s.context
     cdef Members members = context.local
-    cdef int rank, index = boards_taken
+    cdef int rank, index
     if context.inter or not 2 <= members.size <= CROWDED_BOARD_RANKS or "sm" not in transports or not all(
         [name >> 32 == my_job.jobid and name & 0xffffffff in my_job.slots for name in members.names]
     ) or (members.size > BOARD_RANKS and not (<Team>s.teams(-1)[0]).crowded):
         return 0
+    index = boards_taken  # a second thread may take a board while Python runs above, so read this only now
     boards_taken = min(index + 1, <int>BOARDS)
     indexes = bytearray(members.size)
     allgather(new_schedule(context, True), bytes([index]), indexes, REGULAR)

@@ -80,7 +80,7 @@ cdef int pull(Receive receive, Spans remote) except -1:
         return count_copied(receive, copied)
     fetching.pop(receive.id, None)
     receive.fail(errors.ERR_OTHER, f"cannot read the message in the memory of {peer}: {strerror(errno).decode()}")
-    return notify(peer, REFUSE, receive.offer, 0)
+    return notify(peer, UNREADABLE, receive.offer, 0)
 
 
 cdef int help_copy(Operation send, Spans remote, uint64_t ticket) except -1:
@@ -135,6 +135,7 @@ cdef Py_ssize_t copy_chunks(uint64_t* cursor, uint64_t ticket, Spans local, Span
 cdef bint copy_range(Spans local, Spans remote, size_t start, size_t end, int pid, bint outward) noexcept:
     cdef Span near, far
     cdef ssize_t count = 1
+    leave_critical()  # other threads may run during a long copy
     with nogil:
         while start < end and count > 0:
             near, far = local.at(start), remote.at(start)
@@ -151,6 +152,7 @@ cdef bint copy_range(Spans local, Spans remote, size_t start, size_t end, int pi
             else:
                 count = process_vm_readv(pid, <iovec*>&near, 1, <iovec*>&far, 1, 0)
             start += count
+    enter_critical()
     return count > 0
 
 

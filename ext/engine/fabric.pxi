@@ -18,6 +18,7 @@ cdef class FabricLink(Link):
     cdef Route route
     cdef FabricRecord prefix
     cdef double deadline  # for the confirmation; 0 until the peer's address is known
+    cdef double checked
     cdef bint probed, reported
 
     cdef size_t write(self, const Header* header, const char* payload, size_t written, Data source) except? 0:
@@ -44,7 +45,11 @@ cdef class FabricLink(Link):
         return fabric.submit(fabric.endpoint, &self.route, sizeof(FabricRecord) + length, length == 0)
 
     cdef int check(self) except -1:
-        if not self.reported and (self.route.error or (not self.connected and 0 < self.deadline < now())):
+        cdef double time = now()
+        if self.deadline and time - self.checked > 0.1:  # this rank was computing, and so has not been waiting
+            self.deadline += time - self.checked
+        self.checked = time
+        if not self.reported and (self.route.error or (not self.connected and 0 < self.deadline < time)):
             self.reported = True
             report(self, strerror(self.route.error).decode() if self.route.error else "no answer")
         return 0
@@ -92,6 +97,7 @@ def use_fabric(capsule, str domain, bytes token not None):
 def aim_fabric(Peer peer not None, uint64_t address, bytes token not None, double patience):
     cdef FabricLink link = fabric_link(peer)
     link.route.address, link.prefix.sender, link.deadline = address, my_name, now() + patience
+    link.checked = now()
     memcpy(link.prefix.token, <char*>token, sizeof(link.prefix.token))
 
 

@@ -1,14 +1,11 @@
 # This rank's blocks in its segment's heap: the memory of Alloc_mem and of shared windows.
 
 cdef enum:
-    SPARE_MAPPINGS = 8
-    SPARE_MAPPED_BYTES = 64 * MiB
+    MOST_SHARED_ALLOCATIONS = 1024  # each is a mapping, of which a process may have about 65,000
 
 cdef HeapBlock* own_blocks = NULL  # by address
 cdef size_t own_count = 0, own_room = 0
-# Freed blocks keep their pages, and their mappings in the peers, for the next Alloc_mem.
-cdef HeapBlock spare_mappings[SPARE_MAPPINGS]
-cdef int next_unmapped = 0
+cdef bint has_forked = False
 
 
 @cython.no_gc
@@ -16,19 +13,16 @@ cdef int next_unmapped = 0
 @cython.internal
 cdef class OwnBlock(Data):
     cdef HeapBlock place
-    cdef bint reusable  # no other rank writes to it
+    cdef bint is_window  # other ranks use it without asking, even after this one has finished
+    cdef bint copy_on_write
 
     def __dealloc__(self):
-        global next_unmapped
-        cdef int i
-        if self.place.offset and self.reusable and self.place.size <= SPARE_MAPPED_BYTES // SPARE_MAPPINGS:
-            for i in range(SPARE_MAPPINGS):
-                if not spare_mappings[i].offset:
-                    spare_mappings[i] = self.place
-                    return
-            next_unmapped = (next_unmapped + 1) % SPARE_MAPPINGS
-            drop_block(spare_mappings[next_unmapped])
-            spare_mappings[next_unmapped] = self.place
+        if self.is_window and finished:
+            return
+        if self.copy_on_write:
+            munmap(self.place.address, self.place.size)
+        elif self.place.offset and not (self.is_window or has_forked):
+            keep_spare(self.place, drop_block)  # it stays mapped in the peers too
         elif self.place.offset:
             drop_block(self.place)
 
@@ -71,28 +65,28 @@ cdef int make_block(HeapBlock* block, size_t size) except -1:
     return 0
 
 
-cdef void drop_block(HeapBlock block) noexcept:
+cdef void unlist_block(HeapBlock block) noexcept:
     global own_count
     cdef size_t after = blocks_up_to(block.address)
     memmove(own_blocks + after - 1, own_blocks + after, (own_count - after) * sizeof(HeapBlock))
     own_count -= 1
+
+
+cdef void drop_block(HeapBlock block) noexcept:
+    unlist_block(block)
     munmap(block.address, block.size)
     if my_segment is not None and my_mailbox.pid == getpid():  # a forked child must leave the pages to its parent
         fallocate(my_segment.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, block.offset, block.size)
 
 
-cdef OwnBlock take_own_block(size_t size, bint reusable):
+cdef OwnBlock take_own_block(size_t size, bint is_window):
     cdef OwnBlock block = OwnBlock.__new__(OwnBlock)
     cdef size_t rounded = (size + PAGE) // PAGE * PAGE
-    cdef int i
-    for i in range(SPARE_MAPPINGS if reusable else 0):
-        if spare_mappings[i].offset and rounded <= spare_mappings[i].size <= rounded + rounded // 2:
-            block.place = spare_mappings[i]
-            spare_mappings[i].offset = 0
-            break
-    else:
+    if not is_window:
+        block.place = take_spare(rounded, drop_block)
+    if block.place.address == NULL:
         make_block(&block.place, rounded)
-    block.address, block.size, block.reusable = block.place.address, size, reusable
+    block.address, block.size, block.is_window = block.place.address, size, is_window
     return block
 
 
@@ -100,7 +94,7 @@ def allocate_shared(size_t size):
     """Zeroed memory that the node's other ranks can map, and its offset for them. None without a segment."""
     if my_segment is None or unusable is not None:
         return None
-    cdef OwnBlock block = take_own_block(size, False)
+    cdef OwnBlock block = take_own_block(size, True)
     cdef uint64_t offset = block.place.offset
     return buffer_over(block, None, False), offset
 
@@ -118,9 +112,9 @@ def Alloc_mem(Py_ssize_t size, info=None):
     cdef Data data
     if size < 0:
         raise MPIError(errors.ERR_ARG, f"cannot allocate {size} bytes")
+    cdef bint shared = size >= LEND_FROM and own_count < MOST_SHARED_ALLOCATIONS and not has_forked
     try:
-        data = new_data(size) if size < LEND_FROM or my_segment is None or unusable is not None else (
-            take_own_block(size, True))
+        data = take_own_block(size, False) if shared and my_segment is not None and unusable is None else new_data(size)
     except (OSError, MemoryError) as error:
         raise MPIError(errors.ERR_NO_MEM, f"cannot allocate {size} bytes: {error}") from None
     allocations[<uintptr_t>data.address] = data
@@ -133,3 +127,38 @@ def Free_mem(mem):
         raise MPIError(errors.ERR_BASE, "this memory is not from Alloc_mem, or has been freed")
     if type(mem) is buffer:
         (<buffer>mem).release()
+
+
+def _no_peer_is_writing():
+    cdef Receive receive
+    for receive in fetching.values():
+        if receive.offer and receive.spans.region.heap.offset:
+            return False
+    return True
+
+
+def prepare_to_fork():
+    """Make the memory of Alloc_mem private for good, so that a child's writes stay in the child, as with malloc.
+
+    Nothing is copied: the file's pages become the unchanging base of private mappings, until the job ends.
+    """
+    global has_forked
+    if has_forked:
+        return
+    if unusable is None:
+        wait_until(_no_peer_is_writing, timeout=10)
+    has_forked = True
+    release_spares(INFINITY)
+    for data in list(allocations.values()):
+        if type(data) is OwnBlock:
+            make_private(data)
+
+
+cdef int make_private(OwnBlock block) except -1:
+    cdef HeapBlock place = block.place
+    if mmap(place.address, place.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, my_segment.fd,
+            place.offset) == MAP_FAILED:
+        PyErr_SetFromErrno(OSError)
+    unlist_block(place)
+    block.copy_on_write = True
+    return 0

@@ -1,13 +1,13 @@
-# What the Python runtime tells the engine: start, meet a job, lose one, finish.
+# What the Python runtime tells the engine: start, meet a job, finish.
 
-def start(Job job, uint32_t vpid, Py_ssize_t size, allowed, owner):
-    """Become rank `vpid` of `job`. `owner` has `paths` and `stalled()`."""
-    global my_name, my_job, transports, runtime, poller, doorbell, doorbell_size, unusable, backlog_limit
+def start(Job job, uint32_t vpid, Py_ssize_t size, allowed, double timeout, owner):
+    """Become rank `vpid` of `job`. `owner` has `paths`, `stalled()` and `keeps_waiting()`."""
+    global my_name, my_job, transports, runtime, poller, doorbell, doorbell_size, unusable, backlog_limit, link_timeout
     cdef sockaddr unnamed = sockaddr(AF_UNIX)
     my_name = <uint64_t>job.jobid << 32 | vpid
     jobs[job.jobid] = my_job = job
     transports = frozenset(allowed)
-    runtime = owner
+    runtime, link_timeout = owner, timeout
     backlog_limit = max(MiB, min(backlog_limit, <size_t>256 * MiB // size))
     poller = epoll_create1(EPOLL_CLOEXEC)
     doorbell = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)
@@ -52,18 +52,8 @@ def expect_sockets():
 def open_link(uint64_t name):
     """The Peer of that name, with its link chosen."""
     cdef Peer peer = find_peer(name)
-    route(peer)
-    run_chores()
+    connect(peer)
     return peer
-
-
-def lose_peer(Peer peer, str reason):
-    """Fail all that is under way with a peer, and all that follows."""
-    cdef Link link
-    for link in peer.links:
-        link.fail(reason)
-    abandon_rendezvous(peer, reason)
-    stir()
 
 
 def drain():
@@ -76,100 +66,105 @@ def drain():
             break
 
 
-def end_job(Job job, str how, bint died):
-    """Take in what `job` has sent, then let go of everything that it holds here."""
-    global dead_jobs
-    cdef Peer peer
-    cdef Arrival arrival
-    if job.ended is not None:
-        return
-    if died and job.segment is not None:
-        dead_writers.add(job.jobid)
-    drain()
-    if job.ended is not None:
-        return
-    job.ended, job.died = how, died
-    dead_jobs += died
-    del jobs[job.jobid]
-    for peer in list(job.peers.values()):
-        job.history[<uint32_t>peer.name] = [
-            (link.transport, link.interface, "failed" if died else "used" if link.messages_sent else "connected",
-             link.messages_sent, link.bytes_sent) for link in peer.links
-        ]
-        lose_peer(peer, f"{peer} is gone: its job {how}")
-        peer.awaits_farewell = False
-        peer.link = peer.shared = peer.fabric = None
-        peer.links = []
-    if died:
-        for arrival in all_unexpected():
-            if arrival.peer.job is job and arrival.header.channel & 3 != POINT_TO_POINT:
-                take_unexpected(arrival)
-    if my_segment is not None:
-        release_rings_of(job.jobid)
-    job.peers.clear()
-    job.slots.clear()
-    job.segment = None
-    stir()
-
-
 def discard_unreceived(Context context):
-    """Drop what was sent on a freed communicator and never received."""
-    cdef Arrival arrival = find_unexpected(context.id, ANY_SOURCE, ANY_TAG)
-    while arrival is not None:
-        discard(arrival)
-        arrival = find_unexpected(context.id, ANY_SOURCE, ANY_TAG)
+    discard_on(context.id)
 
 
-cdef int discard(Arrival arrival) except -1:
-    take_unexpected(arrival)
-    return refuse(arrival) if frame_kind(&arrival.header) == OFFER else give_credit(arrival.peer, arrival.size)
-
-
-def finish(listeners):
+def finish(listeners, bint failed):
     """Take no more messages, and tell every peer of the jobs in `listeners` that was sent one."""
     global finished
     cdef Arrival arrival
     cdef Job job
     cdef Peer peer
-    finished = True
-    for job in jobs.values():
-        if job.segment is not None:
-            release_stock(job.segment)
-    for arrival in all_unexpected():
-        if arrival.header.channel & 3 == POINT_TO_POINT or frame_kind(&arrival.header) == OFFER:
-            discard(arrival)
-    for job in listeners:
-        for peer in list(job.peers.values()):
-            if peer.link is not None and peer.link.messages_sent and peer.name != my_name:
-                peer.awaits_farewell = True
-                notify(peer, FAREWELL, 0, 0)
+    enter_critical()
+    try:
+        finished = True
+        for job in jobs.values():
+            if job.segment is not None:
+                release_stock(job.segment)
+        for arrival in items_in(&unexpected, True):
+            if arrival.header.channel & 3 == POINT_TO_POINT or frame_kind(&arrival.header) == OFFER:
+                discard(arrival)
+        for job in listeners:
+            for peer in list(job.peers.values()):
+                if peer.link is not None and peer.link.messages_sent and peer.name != my_name and not peer.gone:
+                    peer.awaits_farewell = True
+                    notify(peer, FAREWELL, 0, failed)
+    finally:
+        leave_critical()
 
 
 def owes(Job job):
     """Whether a peer of `job` still needs this rank: to take its last messages, or to fetch one."""
     cdef Peer peer
-    cdef Operation send
+    if job.offers:
+        return True
     for peer in job.peers.values():
         if peer.link is not None and not peer.link.failure and (peer.awaits_farewell or peer.link.queue is not None):
             return True
+    return False
+
+
+def completed_sends_need_this_rank():
+    """Whether a send that the program takes for done is still in this process's memory."""
+    cdef Operation send
+    cdef Link link
+    cdef Frame frame
+    cdef FabricLink remote
     for send in offered.values():
-        if send.peer.job is job:
+        if send.manner & BUFFERED:
+            return True
+    for link in backlogged:
+        for frame in link.queue[link.queue_start:]:
+            if frame.operation is not None and frame.operation.manner & BUFFERED:
+                return True
+    for remote in fabric_links:
+        if remote.connected and remote.route.in_flight and not remote.peer.gone:
             return True
     return False
+
+
+def awaits_other_families():
+    """Whether an operation is pending with a job that has other daemons, even on a communicator that was freed."""
+    cdef Operation operation
+    cdef Job job
+    cdef Link link
+    cdef list involved = [link.peer.job for link in list(backlogged)]
+    if all([job.related for job in list(jobs.values())]):
+        return False
+    for operation in [*offered.values(), *fetching.values()]:
+        involved.append(operation.peer.job)
+    for operation in items_in(&posted, False):
+        involved += (<Receive>operation).senders.jobs.values()
+    return any([not job.related and job.ended is None for job in involved])
+
+
+def count_frames():
+    """How many this rank has sent to, and received from, the ranks of its family that still answer."""
+    cdef Job job
+    cdef Peer peer
+    cdef list peers = [peer for job in jobs.values() if job.related for peer in job.peers.values() if not peer.gone]
+    return sum([peer.frames_sent for peer in peers]), sum([peer.frames_received for peer in peers])
 
 
 def wake_waiters():
     stir()
 
 
-def stop(str reason):
+def stop(str reason, bint forked):
     """Close this process's descriptors, without shutting any down: after a fork the parent still uses them."""
-    global unusable, poller, doorbell, followers, watched
+    global unusable, poller, doorbell, claimed_on_node, claimed_alone
     unusable = reason
+    if forked:
+        forget_threads()
+        claimed_on_node = &claimed_alone  # the claim on the node's budget is the parent's
+        claimed_alone = claimed_bytes
+    else:
+        use_spare_budget(&claimed_alone)
+        stir()
     close(poller)
     close(doorbell)
     poller = doorbell = -1
-    followers, watched = 0, False
     for handler in list(sockets.values()):
         if type(handler) is TcpLink:
             (<TcpLink>handler).close()

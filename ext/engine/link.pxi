@@ -22,9 +22,10 @@ cdef enum Kind:
     HELPED  # the sender has copied this many bytes
     DONE
     REFUSE  # the offer will never be matched
+    UNREADABLE  # it was matched, but could not be copied
     RETRACT
     RETRACTED
-    CREDIT  # this many eager bytes have been matched
+    CREDIT  # this many eager messages, and bytes, have been matched
     FAREWELL  # the sender has finished, and no message follows
     FAREWELL_SEEN
     KINDS
@@ -113,7 +114,8 @@ cdef class Link:
     cdef inline Frame send(self, const Header* header, const char* payload, Data owner):
         """None if the frame is on its way and needs nothing more of this process."""
         cdef size_t written = 0
-        self.peer.job.frames_sent += 1
+        require_critical(True)
+        self.peer.frames_sent += 1
         if not self.emits:
             owner.write_out()
         if self.queue is None:
@@ -126,7 +128,7 @@ cdef class Link:
         cdef Frame frame = Frame.__new__(Frame)
         frame.header, frame.payload, frame.written, frame.owner = header[0], payload, written, owner
         if self.queue is None:
-            self.queue = new_list()
+            self.queue = []
             backlogged.append(self)
             self.want_room(True)
             stir()
@@ -198,7 +200,7 @@ cdef class Link:
         self.room -= min(count, self.room)
         self.remaining -= count
         if self.remaining == 0:
-            self.peer.job.frames_received += 1
+            self.peer.frames_received += 1
             end_frame(self)
         return 0
 
@@ -227,14 +229,8 @@ cdef class Link:
 @cython.internal
 cdef class SelfLink(Link):
     cdef size_t write(self, const Header* header, const char* payload, size_t written, Data source) except? 0:
-        global draining
-        cdef bint was_draining = draining
-        draining = True
-        try:
-            self.consume(<const char*>header, HEADER_SIZE)
-            self.consume(payload, frame_size(header))
-        finally:
-            draining = was_draining
+        self.consume(<const char*>header, HEADER_SIZE)
+        self.consume(payload, frame_size(header))
         return HEADER_SIZE + frame_size(header)
 
     cdef bint reach(self, Spans remote) noexcept:
@@ -250,6 +246,7 @@ cdef Link route(Peer peer):
     cdef Link link
     if peer.link is not None:
         return peer.link
+    require_critical(True)
     if peer.name == my_name:
         link = SelfLink.__new__(SelfLink)
         link.attach(peer, "self", "")
@@ -275,9 +272,9 @@ cdef class LinkEvent(Chore):
 
     cdef int run(self) except -1:
         if self.reason is None:
-            runtime.paths.dial(self.link.peer, self.link)
+            uninterrupted(runtime.paths.dial, self.link.peer, self.link)
         else:
-            runtime.paths.link_broke(self.link.peer, self.link, self.reason)
+            uninterrupted(runtime.paths.link_broke, self.link.peer, self.link, self.reason)
         return 0
 
 

@@ -22,6 +22,7 @@ cdef bint lend(SharedLink link, const Header* header, Data data) except -1:
         return False
     cdef HeapBlock block = heap_block_around(data.address, data.size)
     cdef size_t length = sizeof(Loan)
+    cdef bint taken_back
     if not block.offset or crowded or contention or link.peer.job is not my_job or link.queue is not None or (
         link.mailbox.sleeping or not link.uses_ring()
     ):
@@ -37,16 +38,23 @@ cdef bint lend(SharedLink link, const Header* header, Data data) except -1:
     ring_publish(&link.ring, sizeof(Loan), ON_LOAN)
     link.heard = False
     cdef uint64_t end = link.ring.position
-    if not read_soon(link, end, 2e-6 + data.size * 4e-11) and (
-        shared_replace32(&loan.state, LENT, TAKEN_BACK) or shared_load32(&loan.state) == TAKEN_BACK
-    ):
+    enter_critical()  # nothing else may be sent meanwhile
+    try:
+        taken_back = not read_soon(link, end, 2e-6 + data.size * 4e-11) and (
+            shared_replace32(&loan.state, LENT, TAKEN_BACK) or shared_load32(&loan.state) == TAKEN_BACK)
+    finally:
+        leave_critical()
+    if taken_back:
         link.sends_before_loan = SENDS_AFTER_TAKING_BACK
         return False
     if ring_consumed(&link.ring, end) and shared_load(&link.mailbox.rings[link.ring_number - 1].declined) == end:
         link.sends_before_loan = SENDS_AFTER_TAKING_BACK
         return False
-    my_job.frames_sent += 1
+    link.peer.frames_sent += 1
     link.peer.backlog += data.size + MESSAGE_COST
+    link.peer.backlog_messages += 1
+    link.messages_sent += 1
+    link.bytes_sent += data.size
     cdef Waiter waiter = Waiter(0, False, 0)
     while not ring_consumed(&link.ring, end):  # the receiver has lost its CPU in the middle of the copy
         if not progress():
@@ -55,8 +63,7 @@ cdef bint lend(SharedLink link, const Header* header, Data data) except -1:
 
 
 cdef bint read_soon(SharedLink link, uint64_t end, double seconds) except -1:
-    """Runs no Python code, so nothing else is sent meanwhile. The receiver may be lending to this rank too."""
-    global draining
+    """The receiver may be lending to this rank too."""
     cdef double deadline = 0
     cdef bint traffic
     cdef unsigned spins = 0
@@ -65,11 +72,7 @@ cdef bint read_soon(SharedLink link, uint64_t end, double seconds) except -1:
         if ring_consumed(&link.ring, end):
             return True
         if traffic:
-            draining = True
-            try:
-                drain_shared(False)
-            finally:
-                draining = False
+            drain_shared(False)
         spins += 1
         if spins % 16 == 0:
             if not deadline:

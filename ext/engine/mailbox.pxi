@@ -27,6 +27,7 @@ cdef int open_mailbox(Segment segment, int slot) except -1:
         my_rings[index] = segment.ring_of(mailbox, index)
     segment.stock.home = segment.stock.other = slot
     my_segment, my_mailbox = segment, mailbox
+    use_spare_budget(<uint64_t*>segment.base + 2)
     return 0
 
 

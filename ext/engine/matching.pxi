@@ -16,16 +16,18 @@ cdef enum:
     WILD_SOURCE = 1
     WILD_TAG = 2
     PATTERNS = 4
+    FEWEST_BUCKETS = 256
 
-cdef Table posted = Table(<Bucket*>calloc(256, sizeof(Bucket)), 255, 0)
-cdef Table unexpected = Table(<Bucket*>calloc(256, sizeof(Bucket)), 255, 0)
+cdef Table posted = Table(<Bucket*>calloc(FEWEST_BUCKETS, sizeof(Bucket)), FEWEST_BUCKETS - 1, 0)
+cdef Table unexpected = Table(<Bucket*>calloc(FEWEST_BUCKETS, sizeof(Bucket)), FEWEST_BUCKETS - 1, 0)
 cdef size_t posted_with[PATTERNS]
 cdef uint64_t postings = 0
 
 
 cdef inline Bucket* bucket_of(Table* table, uint64_t channel, int32_t source, int32_t tag) noexcept:
-    cdef uint64_t key = (channel + (<uint64_t><uint32_t>source << 32)) * 0x9e3779b97f4a7c15ULL
-    return &table.buckets[((key >> 40) + <uint32_t>tag) & table.mask]
+    # Consecutive tags get neighbouring buckets, which share cache lines. The tag's higher bits are mixed in.
+    cdef uint64_t key = (channel + (<uint64_t><uint32_t>source << 32) + (<uint32_t>tag >> 6)) * 0x9e3779b97f4a7c15ULL
+    return &table.buckets[((key ^ key >> 32) * 0x9e3779b97f4a7c15ULL >> 32) + (tag & 63) & table.mask]
 
 
 cdef inline void append_node(Table* table, Node* node) noexcept:
@@ -39,9 +41,9 @@ cdef inline void append_node(Table* table, Node* node) noexcept:
     bucket.last = node
 
 
-cdef void grow(Table* table) noexcept:
+cdef void resize(Table* table, size_t size) noexcept:
     cdef Table old = table[0]
-    cdef size_t i, size = 4 * (old.mask + 1)
+    cdef size_t i
     cdef Bucket* buckets = <Bucket*>calloc(size, sizeof(Bucket))
     cdef Node* node
     cdef Node* following
@@ -57,11 +59,16 @@ cdef void grow(Table* table) noexcept:
     free(old.buckets)
 
 
+cdef void shrink(Table* table) noexcept:
+    if table.mask >= FEWEST_BUCKETS and table.count < table.mask // 16:
+        resize(table, (table.mask + 1) // 4)
+
+
 cdef inline void file_node(Table* table, Node* node, item, uint64_t channel, int32_t source, int32_t tag) noexcept:
     node.item, node.channel, node.source, node.tag = <PyObject*>item, channel, source, tag
     table.count += 1
     if table.count > 2 * table.mask:
-        grow(table)
+        resize(table, 4 * (table.mask + 1))
     append_node(table, node)
 
 
@@ -151,17 +158,32 @@ cdef inline void take_unexpected(Arrival arrival) noexcept:
     cdef int pattern
     for pattern in range(PATTERNS):
         unfile_node(&unexpected, &arrival.nodes[pattern])
+    if frame_kind(&arrival.header) == OFFER:
+        arrival.peer.offers.pop((<Region*>arrival.payload.address).id, None)
     Py_DECREF(arrival)
 
 
-cdef list all_unexpected():
-    cdef list arrivals = []
+cdef list items_in(Table* table, bint exact):
+    """With `exact`, only what is filed under no wildcard: that is each unexpected message once."""
+    cdef list items = new_list()
     cdef size_t i
     cdef Node* node
-    for i in range(unexpected.mask + 1):
-        node = unexpected.buckets[i].first
+    for i in range(table.mask + 1):
+        node = table.buckets[i].first
         while node != NULL:
-            if pattern_of(node) == 0:
-                arrivals.append(<object>node.item)
+            if not exact or pattern_of(node) == 0:
+                items.append(<object>node.item)
             node = node.next
-    return arrivals
+    return items
+
+
+def longest_chain():
+    """For tests: the most posted receives that share a bucket."""
+    cdef size_t i, length, longest = 0
+    cdef Node* node
+    for i in range(posted.mask + 1):
+        node, length = posted.buckets[i].first, 0
+        while node != NULL:
+            node, length = node.next, length + 1
+        longest = max(longest, length)
+    return longest

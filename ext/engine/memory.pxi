@@ -1,68 +1,45 @@
 # The bytes of a message, and the memory behind them.
 
 cdef enum:
-    SPARE_BLOCKS = 16
     SPARE_FROM = 32 * KiB
-    SPARE_BYTES = 256 * MiB
+    RETURNED_FROM = MiB
     HUGE_PAGE = 2 * MiB
 
 cdef struct Span:
     char* address
     size_t size
 
-cdef struct HeapBlock:
-    uint64_t offset  # in the segment's file; 0 for private memory
-    uint64_t size
-    char* address
-
-# Fresh pages cost more to fault in than to fill, so a few large blocks are kept for the next message.
-cdef Span spare[SPARE_BLOCKS]
-cdef size_t spare_bytes = 0
-cdef int next_evicted = 0
-
 
 cdef Span take_block(size_t size) noexcept:
     """At least `size` bytes; the address is NULL if there is no memory."""
-    global spare_bytes
-    cdef Span block = Span(NULL, size)
-    cdef int i
     if size < SPARE_FROM:
-        block.address = <char*>malloc(size or 1)
-        return block
-    for i in range(SPARE_BLOCKS):
-        if size <= spare[i].size <= size + size // 2:
-            block = spare[i]
-            spare[i] = Span(NULL, 0)
-            spare_bytes -= block.size
-            return block
+        return Span(<char*>malloc(size or 1), size)
+    cdef HeapBlock block = take_spare(size, free_block)
+    if block.address != NULL:
+        return Span(block.address, block.size)
     if posix_memalign(<void**>&block.address, HUGE_PAGE if size >= HUGE_PAGE else LINE, size):
         block.address = NULL
     elif size >= HUGE_PAGE:
         madvise(block.address, size, MADV_HUGEPAGE)
-    return block
+    return Span(block.address, size)
 
 
 cdef void return_block(Span block) noexcept:
-    global spare_bytes, next_evicted
-    cdef int i
-    if not SPARE_FROM <= block.size <= SPARE_BYTES // 2:
+    if block.size < SPARE_FROM:
         free(block.address)
-        return
-    while True:
-        if spare_bytes + block.size <= SPARE_BYTES:
-            for i in range(SPARE_BLOCKS):
-                if spare[i].address == NULL:
-                    spare[i] = block
-                    spare_bytes += block.size
-                    return
-        next_evicted = (next_evicted + 1) % SPARE_BLOCKS
-        free(spare[next_evicted].address)
-        spare_bytes -= spare[next_evicted].size
-        spare[next_evicted] = Span(NULL, 0)
+    else:
+        keep_spare(HeapBlock(0, block.size, block.address), free_block)
+
+
+cdef void free_block(HeapBlock block) noexcept:
+    cdef size_t skipped = -<uintptr_t>block.address % PAGE
+    if block.size >= RETURNED_FROM:  # malloc would keep the pages of a block in the middle of its heap
+        madvise(block.address + skipped, (block.size - skipped) // PAGE * PAGE, MADV_DONTNEED)
+    free(block.address)
 
 
 cdef inline void copy_bytes(char* target, const char* source, size_t size) noexcept:
-    if size < MiB:
+    if size < MiB or critical_depth:
         memmove(target, source, size)
     else:
         with nogil:

@@ -3,7 +3,7 @@
 @cython.no_gc
 @cython.internal
 cdef class Chore:
-    """Work that was found while draining a transport, and is done afterwards, in order."""
+    """Work that was found inside a critical section, and is done afterwards, in order."""
 
     cdef PyObject* next_chore
     cdef bint queued
@@ -14,8 +14,6 @@ cdef class Chore:
 
 cdef PyObject* first_chore = NULL
 cdef PyObject* last_chore = NULL
-cdef bint draining = False
-cdef list graveyard = []
 
 
 cdef void defer(Chore chore) noexcept:
@@ -35,6 +33,7 @@ cdef void defer(Chore chore) noexcept:
 cdef int run_chores() except -1:
     global first_chore
     cdef Chore chore
+    require_critical(False)
     while first_chore != NULL:
         chore = <Chore>first_chore
         Py_DECREF(chore)
@@ -42,15 +41,7 @@ cdef int run_chores() except -1:
         chore.next_chore = NULL
         chore.queued = False
         chore.run()
-    while graveyard:
-        graveyard.pop()
     return 0
-
-
-cdef inline void bury(obj) noexcept:
-    """Call before dropping what may hold a user's object: its finalizer must wait for the drain to end."""
-    if draining and obj is not None:
-        graveyard.append(obj)
 
 
 cdef struct Node:
@@ -69,6 +60,9 @@ cdef class Operation(Chore):
 
     cdef bint done
     cdef bint cancelled
+    cdef bint has_request  # so another thread could cancel it
+    cdef bint retracting, refused  # of a send; a refused one stays open, because it can still be cancelled
+    cdef int manner  # of a send, or of a collective's sends
     cdef int error
     cdef str reason
     cdef Context context
@@ -111,10 +105,20 @@ cdef class Operation(Chore):
 
     cdef str hopeless(self, bint waiting):
         """Why this can never complete, or None. Unless `waiting`, a rank that merely finished is no reason."""
+        if self.refused and (waiting or self.peer.has_failed()):
+            return (f"{self.peer} will never receive this message of {self.size} bytes with tag {self.tag}: "
+                    "it has finished, or has freed the communicator")
         return None
 
+    cdef bint another_thread_could_end(self) noexcept:
+        return self.has_request
+
     cdef int give_up_if_hopeless(self, bint waiting) except -1:
-        reason = None if self.done else self.hopeless(waiting)
+        if self.done or self.hopeless(waiting) is None:
+            return 0
+        if self.hopeless(False) is None and uninterrupted(runtime.keeps_waiting, self.another_thread_could_end()):
+            return 0
+        reason = None if self.done else self.hopeless(waiting)  # other threads may have run
         if reason is not None:
             self.withdraw()
             self.fail(errors.ERR_PROC_ABORTED, reason)
@@ -125,7 +129,13 @@ cdef class Operation(Chore):
         return False
 
     cdef int cancel(self) except -1:
-        if self.id and not self.done:
+        if self.done:
+            return 0
+        if self.refused:
+            self.cancelled = True
+            self.complete()
+        elif self.id:
+            self.retracting = True
             notify(self.peer, RETRACT, self.id, 0)
         return 0
 
@@ -182,22 +192,28 @@ cdef class Receive(Operation):
 
     cdef str hopeless(self, bint waiting):
         cdef int rank
+        cdef bint failure = False
         if self.peer is not None:  # matched: the loss of its link ends it
             return None
         if self.rank != ANY_SOURCE:
             reason = self.senders.departure(self.rank)
-            if reason is None or not (waiting or self.senders.peer(self.rank).job.died):
+            if reason is None or not (waiting or self.senders.peer(self.rank).has_failed()):
                 return None
             return f"rank {self.rank} will never send what this call waits for: {reason}"
         reason = self.senders.casualty()
-        if reason is not None or not waiting or self.senders.rank == 0 == self.senders.size - 1:
+        if reason is not None or self.senders.rank == 0 == self.senders.size - 1:
             return reason
         for rank in range(self.senders.size):
-            if rank != self.senders.rank and self.senders.departure(rank) is None:
-                return None
-        if self.senders.rank != UNDEFINED and len(sys._current_frames()) > 1:
+            if rank != self.senders.rank:
+                if self.senders.departure(rank) is None:
+                    return None
+                failure = failure or self.senders.peer(rank).has_failed()
+        if not (waiting or failure):
             return None
         return "no rank is left to send what this call waits for: all others have finished"
+
+    cdef bint another_thread_could_end(self) noexcept:
+        return self.has_request or (self.rank == ANY_SOURCE and self.senders.rank != UNDEFINED)
 
     cdef bint withdraw(self) noexcept:
         if self.node.item == NULL:
@@ -212,7 +228,7 @@ cdef class Receive(Operation):
         return 0
 
     cdef str describe(self):
-        source = "any rank" if self.rank == ANY_SOURCE else self.senders.peer(self.rank)
+        source = self.peer or ("any rank" if self.rank == ANY_SOURCE else self.senders.peer(self.rank))
         return f"receiving from {source} with {'any tag' if self.tag == ANY_TAG else f'tag {self.tag}'}"
 
 

@@ -1,7 +1,7 @@
 # Who there is to talk to: jobs, their processes, groups of them, and communicators.
 
 cdef dict jobs = {}  # jobid -> Job, while it runs
-cdef int dead_jobs = 0
+cdef bint any_failure = False  # a job has died or a rank has failed, so polls must ask whether they are in vain
 cdef uint64_t my_name = 0
 cdef Job my_job = None
 
@@ -15,11 +15,13 @@ cdef class Job:
     cdef public object record  # what the Python runtime knows of it
     cdef readonly str ended  # None while it runs; then how it ended
     cdef readonly bint died
-    cdef readonly uint64_t frames_sent, frames_received
     cdef readonly bint related  # it has the same daemons as this rank
     cdef public bint crowded  # it has more ranks on this node than CPUs
     cdef readonly dict peers  # vpid -> Peer, for those that were used
-    cdef readonly set finished  # vpids whose last message has arrived
+    cdef set finished  # vpids whose last message has arrived
+    cdef set failed  # those of them that ended with an error
+    cdef set gone  # those of them that no longer answer
+    cdef Py_ssize_t offers  # of this rank's, which its ranks have yet to answer
     cdef readonly dict history  # once it has ended: vpid -> (transport, interface, state, messages, bytes)
     cdef Segment segment
     cdef dict slots  # vpid -> its region of the segment
@@ -29,7 +31,7 @@ cdef class Job:
         self.jobid = jobid
         self.record = record
         self.peers = {}
-        self.finished = set()
+        self.finished, self.failed, self.gone = set(), set(), set()
         self.slots = {}
         self.history = {}
 
@@ -42,6 +44,7 @@ cdef class Job:
             peer = Peer.__new__(Peer)
             peer.name = <uint64_t>self.jobid << 32 | vpid
             peer.job = self
+            peer.gone = vpid in self.gone
             peer.links = new_list()
             if self.ended is None:
                 self.peers[vpid] = peer
@@ -57,12 +60,20 @@ cdef class Peer:
     cdef readonly Job job
     cdef readonly Link link  # carries every frame whose order matters
     cdef readonly list links  # all, with those that only receive or carry bulk data
+    cdef readonly bint gone
     cdef bint awaits_farewell
+    cdef uint64_t frames_sent, frames_received
+    cdef dict offers  # its unmatched ones, by id
     cdef int wanted  # posted receives that name it
     cdef SharedLink shared
     cdef FabricLink fabric
     cdef size_t backlog  # bytes sent eagerly that it has not yet matched
+    cdef size_t backlog_messages
     cdef size_t credit  # bytes of its eager messages that were matched here, and not yet reported
+    cdef size_t credit_messages
+
+    cdef inline bint has_failed(self) except -1:
+        return self.job.died or <uint32_t>self.name in self.job.failed
 
     def __str__(self):
         of_job = "" if self.job is my_job else f" of job {self.job.jobid:08x}"
@@ -137,7 +148,9 @@ cdef class Members:
         cdef Job job = self.jobs[name >> 32]
         if job.ended is not None:
             return f"its job {job.jobid:08x} {job.ended}"
-        return "it has finished" if <uint32_t>name in job.finished else None
+        if <uint32_t>name not in job.finished:
+            return None
+        return "it has finished with an error" if <uint32_t>name in job.failed else "it has finished"
 
     cdef str casualty(self):
         cdef Job job
@@ -169,6 +182,7 @@ cdef class Context:
     cdef readonly int rank
     cdef readonly bint inter
     cdef public object topology
+    cdef public bint sole_receiver  # once this object is gone, nothing can receive what is sent to its id
     cdef int32_t sequence  # collectives begun, which is the tag of the latest
     cdef int unfinished  # collectives in progress
     cdef uint32_t signatures[REMEMBERED_COLLECTIVES]
@@ -184,6 +198,10 @@ cdef class Context:
         self.inter = remote is not None
         self.remote = remote if self.inter else local
         self.rank = local.rank
+
+    def __dealloc__(self):
+        if self.sole_receiver and unusable is None:
+            close_channel(self.id)
 
     def error(self, code, text):
         """The exception to raise for an error on this communicator."""

@@ -12,6 +12,7 @@ cdef enum:
 cdef double SPIN_SECONDS = 2e-3
 cdef double YIELD_EVERY = 20e-6
 cdef double STALL_SECONDS = 1
+cdef double UPKEEP_EVERY = 0.5
 
 cdef object runtime = None
 cdef int poller = -1
@@ -21,7 +22,7 @@ cdef bint networked = False  # sockets may bring messages, so each turn must ask
 cdef bint crowded = False
 cdef int contention = 0  # while positive, others want this CPU
 cdef unsigned turns = 0
-cdef long last_tick = 0
+cdef double last_tick = 0, next_upkeep = 0
 
 cdef uint64_t changes = 0
 cdef uint32_t events = 0
@@ -30,10 +31,12 @@ cdef bint watched = False, watcher_asleep = False, stirred = False
 cdef epoll_event noticed[MOST_EVENTS]  # what the watcher saw, for the next turn
 cdef int noticed_count = 0
 cdef uint64_t stalls = 0
+cdef uint64_t interrupted_stall = 0
+cdef object interruption = None
 
 cdef struct Waiter:
     double since  # the last progress; 0 before the first pause
-    bint stalled
+    uint64_t stall  # numbers the calls that have been blocked for a second; 0 until this one has
     uint64_t turns  # that it has paused since
 
 
@@ -85,29 +88,35 @@ cdef bint poll_sockets() except -1:
 
 cdef inline bint sockets_due(bint moved) noexcept:
     global turns, last_tick
-    cdef timespec tick
     turns += 1
-    if noticed_count:
-        return True
-    if moved and turns % 32:
+    if moved and turns % 32 and not noticed_count:
         return False
-    if networked:
-        return True
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &tick)  # the daemon's news can wait for the next tick
-    if tick.tv_nsec == last_tick:
-        return False
-    last_tick = tick.tv_nsec
+    cdef double tick = coarse_now()
+    if tick == last_tick:
+        return networked or noticed_count  # the daemon's news can wait for the next tick
+    last_tick = tick
+    if tick > next_upkeep:
+        keep_up(tick)
     return True
+
+
+cdef void keep_up(double time) noexcept:
+    """What needs doing now and then, whether the rank waits or polls."""
+    global next_upkeep
+    next_upkeep = time + UPKEEP_EVERY
+    check_links(time)
+    release_spares(time - SPARE_SECONDS)
+    shrink(&posted)
+    shrink(&unexpected)
 
 
 cdef bint progress(bint choosy=False) except -1:
     """One turn over all transports. Returns whether a peer's bytes moved."""
-    global draining
     cdef bint moved = False
     cdef Py_ssize_t i
     require_running()
     end_bursts()
-    draining = True
+    enter_critical()
     try:
         if my_mailbox != NULL:
             moved = drain_shared(choosy)
@@ -118,9 +127,9 @@ cdef bint progress(bint choosy=False) except -1:
         for i in range(len(backlogged) - 1, -1, -1):
             moved |= (<Link>backlogged[i]).flush()
     finally:
-        draining = False
+        leave_critical()
     expect_reply()
-    if first_chore != NULL or graveyard:
+    if first_chore != NULL:
         run_chores()
     return moved
 
@@ -142,8 +151,8 @@ cdef int poll_once() except -1:
     return 0
 
 
-cdef int spin(uint32_t seen, double until, bint briefly) noexcept nogil:
-    """Until there is something to do or the time is up. Returns how many sockets are in `noticed`."""
+cdef int spin(epoll_event* ready, uint32_t seen, double until, bint briefly) noexcept nogil:
+    """Until there is something to do or the time is up. Returns how many sockets are in `ready`."""
     cdef double time, next_yield = now() + YIELD_EVERY
     cdef int count, _
     while True:
@@ -154,7 +163,7 @@ cdef int spin(uint32_t seen, double until, bint briefly) noexcept nogil:
                 return 0
             cpu_relax()
         if networked:
-            count = epoll_wait(poller, noticed, MOST_EVENTS, 0)
+            count = epoll_wait(poller, ready, MOST_EVENTS, 0)
             if count > 0:
                 return count
         time = now()
@@ -165,7 +174,7 @@ cdef int spin(uint32_t seen, double until, bint briefly) noexcept nogil:
             next_yield = time + YIELD_EVERY
 
 
-cdef int sleep(int milliseconds) noexcept nogil:
+cdef int sleep(epoll_event* ready, int milliseconds) noexcept nogil:
     cdef char byte
     cdef int i, count = 0
     cdef double until = now() + 1e-6
@@ -174,14 +183,14 @@ cdef int sleep(int milliseconds) noexcept nogil:
     while now() < until and not shared_traffic():
         cpu_relax()
     if not shared_traffic():
-        count = epoll_wait(poller, noticed, MOST_EVENTS, 1)
+        count = epoll_wait(poller, ready, MOST_EVENTS, 1)
         if count == 0 and not shared_traffic():
-            count = epoll_wait(poller, noticed, MOST_EVENTS, milliseconds - 1)
+            count = epoll_wait(poller, ready, MOST_EVENTS, milliseconds - 1)
     count = max(count, 0)
     for i in range(count):
-        if noticed[i].data.fd == doorbell:
+        if ready[i].data.fd == doorbell:
             socket_recv(doorbell, &byte, 1, 0)
-            noticed[i] = noticed[count - 1]
+            ready[i] = ready[count - 1]
             return count - 1
     return count
 
@@ -191,6 +200,7 @@ cdef int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except 
     global followers, watched, watcher_asleep, stirred, noticed_count
     cdef int count, milliseconds = 0, _
     cdef timespec timeout
+    cdef epoll_event ready[MOST_EVENTS]
     # Neither room in a queue nor a message on the fabric can be seen without the GIL, and the fabric rings no bell.
     cdef bint blocked = fabric != NULL or shared_backlog()
     if first_chore != NULL:
@@ -211,7 +221,10 @@ cdef int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except 
     cdef double time = now()
     if not waiter.since:
         waiter.since = time
-    PyErr_CheckSignals()
+    check_signals()
+    forget_threads_at_exit()
+    if waiter.stall and waiter.stall == interrupted_stall:
+        raise interruption()
     if time - waiter.since > SPIN_SECONDS or watched:
         subject.give_up_if_hopeless(True)
         if dead_writers:
@@ -230,25 +243,33 @@ cdef int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except 
         with nogil:
             syscall(SYS_futex, &events, FUTEX_WAIT_PRIVATE, seen, &timeout, NULL, 0)
         followers -= 1
-        return 0
+        return leave_if_stopped()
     watched = True
     if milliseconds > 0:
         watcher_asleep = True
         if my_mailbox != NULL:
             announce_sleep(blocked)
         with nogil:
-            count = sleep(milliseconds)
+            count = sleep(ready, milliseconds)
         if my_mailbox != NULL:
             shared_store(&my_mailbox.sleeping, AWAKE)
         watcher_asleep = False
     else:
         with nogil:
-            count = spin(seen, min(waiter.since + SPIN_SECONDS, limit), blocked)
+            count = spin(ready, seen, min(waiter.since + SPIN_SECONDS, limit), blocked)
+    memcpy(noticed, ready, count * sizeof(epoll_event))
     noticed_count = count
     watched = False
     if followers:
         stirred = False
         stir()  # one of them must take over
+    return leave_if_stopped()
+
+
+cdef inline int leave_if_stopped() except -1:
+    """A thread that still waits when another has finalized MPI ends without a traceback."""
+    if unusable is not None:
+        raise SystemExit
     return 0
 
 
@@ -261,11 +282,17 @@ cdef inline bint shared_backlog() noexcept:
 
 cdef int stalled(Waiter* waiter, Operation subject) except -1:
     global stalls
-    if not waiter.stalled:
-        waiter.stalled = True
-        stalls += 1
-    runtime.stalled(subject.describe(), stalls)
+    if not waiter.stall:
+        waiter.stall = stalls = stalls + 1
+    uninterrupted(runtime.stalled, subject.describe(), waiter.stall)
     return 0
+
+
+def interrupt_wait(uint64_t stall, make_error):
+    """Have the call that `runtime.stalled` knows by that number raise, if it still waits."""
+    global interrupted_stall, interruption
+    interrupted_stall, interruption = stall, make_error
+    stir()
 
 
 cdef inline int step(Waiter* waiter, Operation subject) except -1:
@@ -273,7 +300,7 @@ cdef inline int step(Waiter* waiter, Operation subject) except -1:
     cdef uint64_t known = changes
     cdef uint64_t choosy_turns = CHOOSY_YIELDS if crowded or contention else CHOOSY_TURNS
     if progress(type(subject) is Schedule and waiter.turns < choosy_turns):
-        waiter[0] = Waiter(0, False, 0)
+        waiter.since = waiter.turns = 0
     elif changes == known:
         pause(waiter, subject)
     return 0
@@ -287,7 +314,10 @@ cdef inline int await_done(Operation operation) except -1:
 
 
 cdef inline int wait_or_withdraw(Operation operation) except -1:
-    """Wait for the operation of a blocking call. An interrupted receive must not take a later message."""
+    """Wait for the operation of a blocking call.
+
+    An interrupted receive must not take a later message, nor write to its buffer once the call has raised.
+    """
     cdef bint returned = False
     if operation is None:
         return 0
@@ -295,8 +325,8 @@ cdef inline int wait_or_withdraw(Operation operation) except -1:
         await_done(operation)
         returned = True
     finally:
-        if not returned:
-            operation.withdraw()
+        if not returned and not operation.withdraw() and type(operation) is Receive and unusable is None:
+            await_done(operation)  # it is matched, so the rest is on its way
     return operation.check()
 
 
@@ -320,7 +350,7 @@ def wait_until(predicate, str description=None, timeout=None):
     subject.description = description if timeout is None else None
     while not predicate():
         if progress():
-            waiter = Waiter(0, False, 0)
+            waiter.since = waiter.turns = 0
         elif predicate():
             break
         elif now() < limit:

@@ -2,6 +2,8 @@
 
 cdef enum:
     MESSAGE_COST = 384  # what an unexpected message takes besides its payload
+    SMALLEST_CHARGE = 16  # what a message counts against the backlog limit besides its payload
+    REMEMBERED_CHANNELS = 4096
     CREDIT_STEP = 64 * KiB
     CREDIT_STEP_BY_NETWORK = 256 * KiB
     SMALLEST_WINDOW = 3 * CREDIT_STEP
@@ -19,12 +21,13 @@ cdef double next_patience = 0
 cdef size_t backlog_limit = 32 * MiB  # per peer; start() lowers it for a large job
 cdef bint finished = False
 cdef str unusable = "pyrte has not started"
+cdef uint64_t closed_channels[REMEMBERED_CHANNELS]  # the latest, for what is still on its way to them
 
 
 cdef inline int require_running() except -1:
     if unusable is not None:
         raise MPIError(errors.ERR_OTHER, unusable)
-    return 0
+    return require_critical(False)
 
 
 @cython.no_gc
@@ -38,7 +41,7 @@ cdef class Arrival(Chore):
     cdef Node nodes[PATTERNS]
     cdef Data payload
     cdef size_t size  # of the message
-    cdef bint whole
+    cdef bint whole, unwanted
     cdef str loss  # why the rest will never come
     cdef Receive receive  # once matched
     cdef Spans remote  # of an offer that does not carry its message
@@ -51,16 +54,19 @@ cdef class Arrival(Chore):
 
     cdef int run(self) except -1:
         cdef int kind = frame_kind(&self.header)
-        cdef uint64_t value = notice_value(&self.header)
-        if kind == OFFER:
-            fetch_offered(self)
-        elif kind == FAREWELL:
-            self.peer.job.finished.add(<uint32_t>self.peer.name)
-            notify(self.peer, FAREWELL_SEEN, 0, 0)
-        elif kind == FAREWELL_SEEN:
-            self.peer.awaits_farewell = False
-        else:
-            continue_rendezvous(self, kind, value)
+        enter_critical()
+        try:
+            if kind == OFFER:
+                fetch_offered(self)
+            elif kind == FAREWELL:
+                note_departure(self.peer.job, <uint32_t>self.peer.name, notice_value(&self.header))
+                notify(self.peer, FAREWELL_SEEN, 0, 0)
+            elif kind == FAREWELL_SEEN:
+                self.peer.awaits_farewell = False
+            else:
+                continue_rendezvous(self, kind, notice_value(&self.header))
+        finally:
+            leave_critical()
         return 0
 
     cdef int hand_to(self, Receive receive) except -1:
@@ -86,18 +92,52 @@ cdef class Arrival(Chore):
 
 cdef int notify(Peer peer, int kind, uint64_t id, uint64_t value, Data payload=nothing) except -1:
     cdef Header header = notice_header(kind, id, value, payload.size)
-    if peer.job.ended is None and route(peer).failure is None:
-        peer.link.send(&header, payload.address, payload)
+    enter_critical()
+    try:
+        if peer.job.ended is None and not peer.gone and route(peer).failure is None:
+            peer.link.send(&header, payload.address, payload)
+    finally:
+        leave_critical()
     return 0
 
 
 cdef inline int give_credit(Peer peer, size_t size) except -1:
-    cdef size_t credit = peer.credit + size + MESSAGE_COST
-    cdef bint due = credit >= (CREDIT_STEP if peer.shared is not None else <size_t>CREDIT_STEP_BY_NETWORK)
-    peer.credit = 0 if due else credit
-    if due:
-        notify(peer, CREDIT, 0, credit)
+    peer.credit += size + MESSAGE_COST
+    peer.credit_messages += 1
+    if peer.credit < (CREDIT_STEP if peer.shared is not None else <size_t>CREDIT_STEP_BY_NETWORK):
+        return 0
+    cdef size_t credit = peer.credit, messages = peer.credit_messages
+    peer.credit = peer.credit_messages = 0
+    return notify(peer, CREDIT, messages, credit)
+
+
+cdef inline bint is_over_backlog_limit(Peer peer) noexcept:
+    """The limit is on payload: programs count on other MPIs to buffer any number of tiny messages."""
+    return peer.backlog > backlog_limit + peer.backlog_messages * (MESSAGE_COST - SMALLEST_CHARGE)
+
+
+cdef inline bint is_unwanted(uint64_t channel) noexcept:
+    return channel & 3 == POINT_TO_POINT and (
+        finished or closed_channels[channel // 4 % REMEMBERED_CHANNELS] == channel)
+
+
+cdef int close_channel(uint64_t channel) except -1:
+    """Drop what was sent to a communicator that is gone, and never received."""
+    closed_channels[channel // 4 % REMEMBERED_CHANNELS] = channel
+    return discard_on(channel)
+
+
+cdef int discard_on(uint64_t channel) except -1:
+    cdef Arrival arrival = find_unexpected(channel, ANY_SOURCE, ANY_TAG)
+    while arrival is not None:
+        discard(arrival)
+        arrival = find_unexpected(channel, ANY_SOURCE, ANY_TAG)
     return 0
+
+
+cdef int discard(Arrival arrival) except -1:
+    take_unexpected(arrival)
+    return refuse(arrival) if frame_kind(&arrival.header) == OFFER else give_credit(arrival.peer, arrival.size)
 
 
 cdef inline int begin_frame(Link link) except -1:
@@ -123,13 +163,16 @@ cdef inline int begin_frame(Link link) except -1:
             return 0
     elif kind == CREDIT:
         link.peer.backlog -= min(notice_value(header), link.peer.backlog)
+        link.peer.backlog_messages -= min(header.channel, link.peer.backlog_messages)
         return 0
     arrival = Arrival.__new__(Arrival)
     arrival.header, arrival.peer, arrival.size = header[0], link.peer, size
     arrival.payload = new_data(size) if size else nothing
     link.reader, link.target, link.room = arrival, arrival.payload.address, size
-    if kind == EAGER and not (finished and header.channel & 3 == POINT_TO_POINT):
-        keep_unexpected(arrival)
+    if kind == EAGER:
+        arrival.unwanted = is_unwanted(header.channel)
+        if not arrival.unwanted:
+            keep_unexpected(arrival)
     return 0
 
 
@@ -155,14 +198,15 @@ cdef inline int end_frame(Link link) except -1:
         defer(arrival)
     elif arrival.receive is not None:
         arrival.hand_to(arrival.receive)
-    elif finished and arrival.nodes[0].item == NULL:
+    elif arrival.unwanted:
         give_credit(link.peer, size)
     return 0
 
 
-cdef inline Operation new_send(Context context, Peer peer, int tag, Data data):
+cdef inline Operation new_send(Context context, Peer peer, int tag, Data data, int manner):
     cdef Operation send = Operation.__new__(Operation)
     send.context, send.peer, send.tag, send.data, send.size = context, peer, tag, data, data.size
+    send.manner = manner
     return send
 
 
@@ -208,47 +252,71 @@ cdef Operation start_send(Context context, uint64_t channel, Peer peer, int tag,
     """Send a message. Returns None if that is already complete."""
     cdef Header header = Header(channel, context.rank, tag, <uint32_t>EAGER << 24 | <uint32_t>data.size, signature)
     cdef bint small = data.size <= EAGER_LIMIT and not manner & MATCHED_FIRST
-    cdef Operation send
-    cdef Frame frame
     require_running()
-    if peer.backlog > SMALLEST_WINDOW:
+    if peer.backlog > SMALLEST_WINDOW and not peer.gone:
         if manner & ATTENDED and peer.link is peer.shared and peer.backlog > window_for(data.size):
             await_credit(peer, window_for(data.size), signature != 0)
-        if peer.backlog > (backlog_limit if small else <size_t>ROOMY_BACKLOG):
+        if (is_over_backlog_limit(peer) if small else peer.backlog > ROOMY_BACKLOG):
             progress()  # credit may be waiting
-    cdef Link link = peer.link
-    if link is None and peer.job.ended is None:
-        link = route(peer)
-        run_chores()  # asks the daemon for a socket
-    if peer.job.ended is not None or link.failure is not None:
-        if small and peer.job.ended is not None and not peer.job.died:
-            return None
-        send = new_send(context, peer, tag, data)
-        send.fail(errors.ERR_PROC_ABORTED,
-                  f"cannot send to {peer}: {link.failure if peer.job.ended is None else 'its job ' + peer.job.ended}")
-        return send
-    link.messages_sent += 1
-    link.bytes_sent += data.size
-    if own_count and manner == ATTENDED and not signature and link is peer.shared and (
-        lend(<SharedLink>link, &header, data)
+    if peer.link is None:
+        connect(peer)
+    if own_count and manner == ATTENDED and not signature and peer.link is peer.shared is not None and (
+        not peer.gone and lend(peer.shared, &header, data)
     ):
         return None
-    if (peer.backlog > backlog_limit if small else not goes_eagerly(link, data, manner)):
-        send = new_send(context, peer, tag, data)
-        offer(send, &header, manner | (DROPPABLE if small else 0))
+    enter_critical()
+    try:
+        return transmit(context, peer, &header, data, manner, small)
+    finally:
+        leave_critical()
+
+
+cdef int connect(Peer peer) except -1:
+    enter_critical()
+    try:
+        if peer.job.ended is None and not peer.gone:
+            route(peer)
+    finally:
+        leave_critical()
+    return run_chores()  # asks the daemon for a socket
+
+
+cdef inline Operation transmit(Context context, Peer peer, Header* header, Data data, int manner, bint small):
+    cdef Link link = peer.link
+    cdef Operation send
+    if peer.gone or peer.job.ended is not None or link.failure is not None:
+        return undeliverable(new_send(context, peer, header.tag, data, manner), small)
+    link.messages_sent += 1
+    link.bytes_sent += data.size
+    if small and data.parts is not None:
+        data = flattened(data)
+    if (is_over_backlog_limit(peer) if small else not goes_eagerly(link, data, manner)):
+        send = new_send(context, peer, header.tag, data, manner | (DROPPABLE if small else 0))
+        offer(send, header)
         return send
     if not manner & ATTENDED:
         link.note_burst()
     else:
         end_bursts()
-    if data.parts is not None:
-        data = flattened(data)
     peer.backlog += data.size + MESSAGE_COST
-    frame = link.send(&header, data.address, data)
+    peer.backlog_messages += 1
+    cdef Frame frame = link.send(header, data.address, data)
     if frame is None:
         return None
-    frame.operation = send = new_send(context, peer, tag, data)
+    frame.operation = send = new_send(context, peer, header.tag, data, manner)
     send.frames = 1
+    return send
+
+
+cdef Operation undeliverable(Operation send, bint small):
+    cdef Peer peer = send.peer
+    if peer.job.died or not (peer.gone or peer.job.ended is not None):
+        send.fail(errors.ERR_PROC_ABORTED, f"cannot send to {peer}: "
+                  f"{peer.link.failure if peer.job.ended is None else 'its job ' + peer.job.ended}")
+    elif small:
+        return None
+    else:
+        send.refused = True
     return send
 
 
@@ -262,8 +330,10 @@ cdef inline int start_receive(Receive receive, uint64_t channel) except -1:
     require_running()
     cdef Arrival arrival = find_unexpected(channel, receive.rank, receive.tag)
     if arrival is None:
-        post(receive, channel)
-    else:
+        return post(receive, channel)
+    enter_critical()
+    try:
         take_unexpected(arrival)
-        arrival.hand_to(receive)
-    return 0
+        return arrival.hand_to(receive)
+    finally:
+        leave_critical()

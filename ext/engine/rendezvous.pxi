@@ -5,22 +5,30 @@
 
 cdef enum:
     STRIPE = 512 * KiB
-    CARRIED_UP_TO = 4 * KiB  # a synchronous message this small travels with its offer
+    CARRIED_UP_TO = 4 * KiB  # a message this small travels with its offer
 
 cdef dict offered = {}  # id -> send
 cdef dict fetching = {}  # id -> Receive
 cdef uint64_t last_id = 0
 
 
-cdef int offer(Operation send, Header* header, int manner) except -1:
+cdef inline bint is_carried(Operation send) noexcept:
+    """Whether the bytes go with the offer. A thread has only one blocking send, so those cannot pile up."""
+    return send.data.parts is None and (
+        send.size <= CARRIED_UP_TO or send.manner & (DROPPABLE | ATTENDED) == DROPPABLE | ATTENDED)
+
+
+cdef int offer(Operation send, Header* header) except -1:
     global last_id
     cdef Data description
+    cdef int manner = send.manner
     last_id += 1
     send.id = last_id
     offered[send.id] = send
+    send.peer.job.offers += 1
     if not manner & ATTENDED or send.peer.link is not send.peer.shared:
         send.data.write_out()  # the receiver may want to copy it while this rank computes
-    if manner & MATCHED_FIRST and send.size <= CARRIED_UP_TO and send.data.parts is None:
+    if is_carried(send):
         description = new_data(sizeof(Region) + send.size)
         (<Region*>description.address)[0] = Region(send.id, send.size, 0, 0, HeapBlock(0, 0, NULL))
         send.data.emit(description.address + sizeof(Region), send.data.address, send.size)
@@ -30,6 +38,43 @@ cdef int offer(Operation send, Header* header, int manner) except -1:
     header.kind_and_size = <uint32_t>OFFER << 24 | description.size
     send.peer.link.send(header, description.address, description)
     return 0
+
+
+cdef inline int close_offer(Operation send) except -1:
+    del offered[send.id]
+    send.peer.job.offers -= 1
+    return 0
+
+
+cdef int turn_down(Operation send) except -1:
+    """The receiver will never match this offer."""
+    close_offer(send)
+    if send.retracting or send.manner & DROPPABLE:
+        send.cancelled = send.retracting
+        send.complete()
+    else:
+        send.refused = True
+        stir()
+    return 0
+
+
+cdef list held_sends():
+    """The small sends that wait only because of the backlog limit, although the receiver has their bytes."""
+    cdef Operation send
+    return [send for send in list(offered.values()) if not send.done and send.manner & DROPPABLE and is_carried(send)]
+
+
+def holds_sends():
+    return bool(held_sends())
+
+
+def raise_backlog_limit():
+    """For when the limit alone keeps a job from going on."""
+    global backlog_limit
+    cdef Operation send
+    for send in held_sends():
+        send.complete()
+    backlog_limit *= 4
 
 
 cdef inline void attend(Py_ssize_t awaited_offers) noexcept:
@@ -47,16 +92,18 @@ cdef int match_offer(Link link, Arrival arrival) except -1:
     cdef Receive receive = take_posted(&arrival.header)
     if receive is not None:
         arrival.hand_to(receive)
-    elif finished:
+    elif finished or is_unwanted(arrival.header.channel):
         refuse(arrival)
     else:
+        if link.peer.offers is None:
+            link.peer.offers = {}
+        link.peer.offers[(<Region*>arrival.payload.address).id] = arrival
         keep_unexpected(arrival)
     return 0
 
 
 cdef int refuse(Arrival arrival) except -1:
-    cdef Region* region = <Region*>arrival.payload.address
-    return notify(arrival.peer, DONE if region.manner & DROPPABLE else REFUSE, region.id, 0)
+    return notify(arrival.peer, REFUSE, (<Region*>arrival.payload.address).id, 0)
 
 
 cdef int make_places(Receive receive, Arrival arrival, Spans remote) except -1:
@@ -82,13 +129,13 @@ cdef int fetch_offered(Arrival arrival) except -1:
         make_places(receive, arrival, remote)
     except MemoryError as error:
         receive.error, receive.reason, receive.size = errors.ERR_NO_MEM, str(error), 0
-    if peer.job.ended is not None or route(peer).failure is not None:
-        receive.fail(errors.ERR_PROC_ABORTED, f"{peer} is gone, and its message with it")
-        return 0
     if receive.size == 0 or remote is None:
         receive.data.store(0, <char*>(region + 1), receive.size)
         receive.finish()
         return notify(peer, DONE, region.id, 0)
+    if peer.job.ended is not None or peer.gone or route(peer).failure is not None:
+        receive.fail(errors.ERR_PROC_ABORTED, f"{peer} is gone, and its message with it")
+        return 0
     last_id += 1
     receive.id, receive.missing = last_id, receive.size
     receive.spans = spans_of(receive.data, receive.size, receive.id)
@@ -162,12 +209,10 @@ cdef int continue_rendezvous(Arrival notice, int kind, uint64_t value) except -1
     cdef Spans remote
     cdef Arrival arrival
     if kind == RETRACT:
-        for arrival in all_unexpected():
-            if arrival.peer is notice.peer and frame_kind(&arrival.header) == OFFER and (
-                (<Region*>arrival.payload.address).id == id
-            ):
-                take_unexpected(arrival)
-                notify(notice.peer, RETRACTED, id, 0)
+        arrival = None if notice.peer.offers is None else notice.peer.offers.get(id)
+        if arrival is not None:
+            take_unexpected(arrival)
+            notify(notice.peer, RETRACTED, id, 0)
         return 0
     if operation is None or operation.peer is not notice.peer:
         return 0
@@ -179,24 +224,15 @@ cdef int continue_rendezvous(Arrival notice, int kind, uint64_t value) except -1
             return link_broke(operation.peer.link, "it carried a malformed reply")
         if kind == HELP:
             return help_copy(operation, remote, value)
-        del offered[id]
+        close_offer(operation)
         return stream(operation, spans_of(operation.data, operation.size, id), remote.region.id, 0,
                       remote.region.size, True)
-    del offered[id]
     if kind == REFUSE:
-        operation.fail(errors.ERR_PROC_ABORTED, f"{notice.peer} will never receive this message of "
-                                                f"{operation.size} bytes with tag {operation.tag}: it has finished")
+        return turn_down(operation)
+    close_offer(operation)
+    if kind == UNREADABLE:
+        operation.fail(errors.ERR_OTHER, f"{notice.peer} could not read this message from this rank's memory")
     else:
         operation.cancelled = kind == RETRACTED
         operation.complete()
-    return 0
-
-
-cdef int abandon_rendezvous(Peer peer, str reason) except -1:
-    cdef Operation operation
-    for table in (offered, fetching):
-        for operation in list(table.values()):
-            if operation.peer is peer:
-                del table[operation.id]
-                operation.fail(errors.ERR_PROC_ABORTED, reason)
     return 0

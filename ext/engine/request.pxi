@@ -21,6 +21,7 @@ cdef inline Request request_for(Operation operation):
     if operation is None:
         operation = Operation.__new__(Operation)
         operation.done = True
+    operation.has_request = True
     request._state = operation
     return request
 
@@ -57,13 +58,13 @@ cdef inline bint is_complete(Operation operation) except -1:
     if operation is None or operation.done:
         return True
     poll_once()
-    if dead_jobs:
+    if any_failure:
         operation.give_up_if_hopeless(False)
     return operation.done
 
 
 cdef inline bint is_on_offer(Operation operation) noexcept:
-    return type(operation) is Operation and operation.id and not operation.done
+    return type(operation) is Operation and operation.id and not (operation.done or operation.refused)
 
 
 cdef inline object wait_one(Request request, Status status, bint load):
@@ -115,7 +116,7 @@ cdef int poll_all(list operations) except -1:
     cdef uint64_t known
     for operation in operations:
         known = completions
-        if not is_complete(operation) and completions == known and not dead_jobs:
+        if not is_complete(operation) and completions == known and not any_failure:
             break
     return 0
 
@@ -328,6 +329,7 @@ cdef class Prequest(Request):
         cdef Persistent plan = self._state
         if plan.mode == RECEIVING:
             plan.active = receive_from(plan.context, plan.data.for_one_message(True), plan.rank, plan.tag)
+            plan.active.has_request = True
         else:
             plan.active = request_for(
                 send_to(plan.context, plan.data.for_one_message(False), plan.rank, plan.tag, plan.mode))._state

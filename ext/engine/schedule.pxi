@@ -92,7 +92,6 @@ cdef class Schedule(Operation):
     cdef Py_ssize_t played
     cdef bint playing, counted
     cdef bint exact  # each message must have the size that its receiver expects
-    cdef int manner  # of its sends
     cdef uint32_t signature
     cdef Operator operator
     cdef Layout layout
@@ -263,6 +262,15 @@ cdef class Schedule(Operation):
         return None
 
     cdef int run(self) except -1:
+        if self.operator is not None and self.operator.code == OP_USER:
+            uninterrupted(self._play)  # a signal handler's exception is not the operation's
+            return 0
+        return self.play()
+
+    def _play(self):
+        self.play()
+
+    cdef int play(self) except -1:
         cdef Step next_step
         if self.playing or self.done:
             return 0
@@ -277,7 +285,7 @@ cdef class Schedule(Operation):
                     return 0
                 self.steps[self.played] = None  # its memory is free for the next
                 self.played += 1
-        except Exception as error:  # it belongs to whoever waits for this request
+        except BaseException as error:  # it belongs to whoever waits for this request
             self.error, self.raised = errors.ERR_OTHER, error
         finally:
             self.playing = False
@@ -295,12 +303,17 @@ cdef class Schedule(Operation):
         cdef Operation operation = self.outstanding
         cdef int rank
         for rank in range(0 if self.board == NULL else self.board.size):
-            if self.context.local.departure(rank) and is_missing(self.board, rank):
+            if self.context.local.departure(rank) and is_missing(self.board, rank) and (
+                waiting or self.context.local.peer(rank).has_failed()
+            ):
                 reason = f"rank {rank} has finished"
         while reason is None and operation is not None:
             reason = operation.reason if operation.done else operation.hopeless(waiting)
             operation = operation.sibling
         return None if reason is None else f"{name_collective(self.signature, -1)} cannot complete: {reason}"
+
+    cdef bint another_thread_could_end(self) noexcept:
+        return False
 
     cdef bint withdraw(self) noexcept:
         self.close()
@@ -327,7 +340,7 @@ cdef class Schedule(Operation):
             context.teams_by_root = {}
         teams = context.teams_by_root.get(root)
         if teams is None:
-            context.teams_by_root[root] = teams = context.teams(root)
+            context.teams_by_root[root] = teams = uninterrupted(context.teams, root)
         context.last_teams, context.last_root = teams, root
         return teams
 
@@ -339,6 +352,12 @@ cdef class Schedule(Operation):
 
 
 cdef Schedule spare_schedule = None  # of the latest blocking collective: making one takes a fifth of a Barrier
+
+
+def forget_last_collective():
+    """It may hold a user's operation, and with that the program's globals, whose finalizers are due."""
+    global spare_schedule
+    spare_schedule = None
 
 
 cdef inline Schedule new_schedule(Context context, bint blocking):

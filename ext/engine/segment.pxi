@@ -1,11 +1,10 @@
 # A job's shared memory on one node: one sparse memfd with a region per rank, and a heap behind them.
 #
-#   page 0    the heap's counter, and when the segment was first mapped
+#   page 0    the heap's counter, when the segment was first mapped, and the bytes that ranks keep as spares
 #   region    Mailbox | the inbox's claim words | the inbox | rings, one per busy sender | cells
 #   heap      blocks of Alloc_mem and of shared windows; offsets are never used twice
 
 cdef enum:
-    PAGE = 64 * KiB  # the largest page of any supported machine
     MOST_RINGS = 16
     BOARDS = 24
     BOARD_RANKS = 32

@@ -27,7 +27,11 @@ from libc.stdint cimport (
 )
 from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memcmp, memcpy, memmove, memset, strerror
-from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap
+from posix.ioctl cimport ioctl
+from posix.mman cimport (
+    MADV_DONTNEED, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap,
+)
+from posix.signal cimport sigaction, sigaction_t
 from posix.stdlib cimport posix_memalign
 from posix.time cimport CLOCK_MONOTONIC, CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 from posix.uio cimport iovec
@@ -37,7 +41,7 @@ import sys
 from os import pipe, urandom
 
 from pyrte import error_classes as errors
-from pyrte.errors import MPIError
+from pyrte.errors import MPIError, PyrteError
 
 
 cdef extern from "Python.h":
@@ -45,6 +49,10 @@ cdef extern from "Python.h":
     PyObject** items_of "PySequence_Fast_ITEMS"(object)
     int Py_EnterRecursiveCall(const char* where) except *
     void Py_LeaveRecursiveCall()
+    enum: PY_VERSION_HEX
+    bint Py_IsInitialized()
+    int Py_AddPendingCall(int (*function)(void*) except -1, void* argument)
+    void* PyEval_GetFrame()
     int PyGC_Enable()
     int PyGC_Disable()
     bint PyUnicode_IS_ASCII(object)
@@ -142,12 +150,15 @@ cdef extern from "<netinet/tcp.h>" nogil:
         uint8_t tcpi_retransmits
         uint8_t tcpi_probes
 
+cdef extern from "<linux/sockios.h>":
+    enum: SIOCOUTQ
+
 cdef extern from "<sys/uio.h>" nogil:
     ssize_t process_vm_readv(int pid, const iovec*, unsigned long, const iovec*, unsigned long, unsigned long)
     ssize_t process_vm_writev(int pid, const iovec*, unsigned long, const iovec*, unsigned long, unsigned long)
 
 cdef extern from "<sys/syscall.h>" nogil:
-    enum: SYS_futex
+    enum: SYS_futex, SYS_gettid
     long syscall(long, ...)
 
 cdef extern from "<linux/futex.h>":
@@ -178,6 +189,7 @@ cpdef enum:
 cdef enum:
     KiB = 1024
     MiB = 1024 * 1024
+    PAGE = 64 * KiB  # the largest page of any supported machine
     PAST_CACHE_FROM = 12 * MiB
     EAGER_LIMIT = 65 * KiB  # 64 KiB of data, and a pickle's framing
 
@@ -188,15 +200,13 @@ cdef inline double now() noexcept nogil:
     return time.tv_sec + time.tv_nsec * 1e-9
 
 
+cdef inline double coarse_now() noexcept nogil:
+    """As `now`, to a few milliseconds, and several times cheaper."""
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &time)
+    return time.tv_sec + time.tv_nsec * 1e-9
+
+
 def Wtime():
     """Seconds since a fixed moment, on this node's monotonic clock."""
     return now()
-
-
-cdef list new_list():
-    """An empty list, made without a chance for finalizers to run."""
-    cdef bint was_enabled = PyGC_Disable()
-    cdef list result = []
-    if was_enabled:
-        PyGC_Enable()
-    return result

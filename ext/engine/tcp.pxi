@@ -11,6 +11,7 @@ cdef enum:
 cdef char socket_buffer[READ_AHEAD]
 cdef char small_frame[GATHER_BELOW]
 cdef list coalescing = []
+cdef double link_timeout = INFINITY
 cdef dict sockets = {}  # fd -> TcpLink or Callback
 
 
@@ -23,7 +24,7 @@ cdef class Callback(Chore):
         self.function = function
 
     cdef int run(self) except -1:
-        self.function()
+        uninterrupted(self.function)
         return 0
 
 
@@ -32,6 +33,8 @@ cdef class Callback(Chore):
 cdef class TcpLink(Link):
     cdef int fd
     cdef bint writable
+    cdef bint unconfirmed  # the kernel may still hold bytes that were written
+    cdef double silent_since
     cdef unsigned burst, burst_turn  # non-blocking sends since the last turn of progress
 
     cdef void note_burst(self) noexcept:
@@ -68,6 +71,7 @@ cdef class TcpLink(Link):
             message.msg_iov, message.msg_iovlen = pieces, 2
             count = sendmsg(self.fd, &message, MSG_NOSIGNAL)
         written += max(count, 0)
+        self.unconfirmed = True
         # After a short write or an error, epoll says when to go on; reading reports the error.
         self.writable = written == HEADER_SIZE + size
         return written
@@ -103,15 +107,27 @@ cdef class TcpLink(Link):
         self.fd = -1
         self.writable = False
 
-    cdef double silence(self) noexcept:
-        """Seconds for which sent data has gone unacknowledged. A peer that is not reading still acknowledges."""
-        cdef tcp_info info
-        cdef socklen_t size = sizeof(info)
-        if getsockopt(self.fd, IPPROTO_TCP, TCP_INFO, &info, &size):
-            return 0
-        if not info.tcpi_retransmits and info.tcpi_probes <= 1:
-            return 0
-        return info.tcpi_last_ack_recv / 1000.0
+    cdef double silence(self, double time) except -1:
+        """For how long this rank has known its data to go unacknowledged. The time before a send does not count."""
+        self.unconfirmed = self.unconfirmed and unacknowledged_bytes(self.fd)
+        cdef double seconds = unacknowledged_seconds(self.fd) if self.unconfirmed else 0
+        self.silent_since = max(self.silent_since or time, time - seconds) if seconds else 0
+        return time - self.silent_since if seconds else 0
+
+
+cpdef int unacknowledged_bytes(int fd) noexcept:
+    cdef int count = 0
+    ioctl(fd, SIOCOUTQ, &count)
+    return count
+
+
+cpdef double unacknowledged_seconds(int fd) noexcept:
+    """0 unless the kernel is repeating itself in vain. A peer that is not reading, or is stopped, still answers."""
+    cdef tcp_info info
+    cdef socklen_t size = sizeof(info)
+    if getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) or (not info.tcpi_retransmits and info.tcpi_probes <= 1):
+        return 0
+    return info.tcpi_last_ack_recv / 1000.0
 
 
 cdef inline void end_bursts() noexcept:
@@ -168,8 +184,13 @@ def adopt_socket(uint64_t name, int fd, str interface):
     networked = True
 
 
-def check_links(double patience):
-    """Break the links on which nothing has been acknowledged for `patience` seconds."""
+cdef int check_links(double time) except -1:
     for link in list(sockets.values()):
-        if type(link) is TcpLink and (<TcpLink>link).silence() > patience:
-            link_broke(link, f"nothing was acknowledged for {patience:g} s")
+        if type(link) is TcpLink and (<TcpLink>link).silence(time) > link_timeout:
+            link_broke(link, f"nothing was acknowledged for {link_timeout:g} s")
+    return 0
+
+
+def unconfirmed_sockets():
+    """The sockets whose last bytes would be lost if this process ended now."""
+    return [fd for fd, link in list(sockets.items()) if type(link) is TcpLink and unacknowledged_bytes(fd)]

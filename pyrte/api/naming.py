@@ -118,3 +118,4 @@ def unpublish(name: str) -> None:
     if record is None or record[1]["job"] != runtime.current().map.uid:
         raise NotFound(f'this job has not published "{name}"')
     home.remove_if_starts_with(path, record[0])
+    runtime.current().call("disown_file", path, record[0])

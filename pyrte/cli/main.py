@@ -6,8 +6,12 @@ import os
 import sys
 
 from pyrte.cli.arguments import Invocation, help_text
+from pyrte.compat import launchers
+from pyrte.compat.site.pyrte_hook import remove_tripwire
 from pyrte.errors import PyrteError
 from pyrte.hardware import hwloc
+from pyrte.limits import explain
+from pyrte.ticket import OPEN, VARIABLE, Ticket
 from pyrte.version import VERSION
 
 TYPE_CHECKING = False
@@ -24,6 +28,9 @@ def main() -> NoReturn:
     except PyrteError as error:
         sys.stderr.write(f"pyrte: {error}\n")
         status = 2
+    except OSError as error:
+        sys.stderr.write(f"pyrte: cannot start the job: {explain(error)}\n")
+        status = 1
     except KeyboardInterrupt:
         status = 130
     for stream in (sys.stdout, sys.stderr):
@@ -47,6 +54,7 @@ def _dispatch(invocation: Invocation) -> int:
 
         print(describe(options, programs), end="")
         return 0
+    _refuse_many_jobs()
     # A step of one task that asks for ranks or hosts is an interactive shell, or a launcher under srun.
     asks = any(program.count or program.host for program in programs) or options.hostfile or options.rankfile
     if os.environ.get("SLURM_STEP_NUM_TASKS", "") not in ("", "1" if asks else ""):
@@ -55,10 +63,24 @@ def _dispatch(invocation: Invocation) -> int:
 
         if slurm.in_unclaimed_step():
             return run_task(options, programs)
+    launchers.forget_launcher()
     query = hwloc.Query()  # it works while the rest is imported
     from pyrte.launch.launcher import launch
 
     return launch(options, programs, query)
+
+
+def _refuse_many_jobs() -> None:
+    """A launcher that another one has started several times would run the whole job as many times."""
+    launchers.refuse_other_launcher()
+    ticket = Ticket.inherited()
+    if ticket is not None and ticket.state == OPEN and ticket.size > 1:
+        raise PyrteError(
+            f"this launcher was started as one of {ticket.size} ranks of another pyrte job, and each would run the "
+            f"whole job. Give the app itself to the outer launcher; or if you do mean that, unset {VARIABLE}"
+        )
+    os.environ.pop(VARIABLE, None)
+    remove_tripwire()
 
 
 def _act(action: str, value: str, invocation: Invocation) -> str:

@@ -1,7 +1,7 @@
 """Making `from mpi4py import MPI` give pyrte.MPI, inside a job that pyrte launched.
 
 An installed mpi4py is used as it is, except for its MPI module. Without one, `standin` takes its place.
-New interpreters learn of this through PYTHONPATH, which leads to site/sitecustomize.py.
+New interpreters learn of this from site/pyrte_hook.py.
 """
 
 from __future__ import annotations
@@ -10,13 +10,15 @@ import os
 import sys
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 
+from pyrte import ticket
+from pyrte.compat.site.pyrte_hook import SITE
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from types import ModuleType
 
 HERE = os.path.dirname(os.path.abspath(__file__))
-SITE = os.path.join(HERE, "site")
 
 
 def find_installed() -> ModuleSpec | None:
@@ -53,6 +55,18 @@ def install() -> None:
         sys.meta_path.insert(0, Finder())
         export()
         _refuse_c_mpi()
+
+
+def install_at_start_up() -> None:
+    """In a new interpreter, before its program runs."""
+    install()
+    source = b""
+    if sys.argv[0] == "-c":
+        source = os.fsencode(sys.orig_argv[-len(sys.argv)])
+    elif os.path.isfile(sys.argv[0]) and os.access(sys.argv[0], os.R_OK):
+        with open(sys.argv[0], "rb") as file:
+            source = file.read()
+    ticket.reserve_for(source)
 
 
 def _refuse_c_mpi() -> None:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 WAVE_INTERVAL = 1.0
 MOST_GROUPS = 40
+MOST_DEADLOCKS = 3
+TIME_TO_UNWIND = 20.0  # after a deadlock, unless --grace is given
 
 
 def group_ranks(texts: list[tuple[Who, str]], separator: str) -> str:
@@ -53,6 +55,7 @@ def _tidy_stack(dump: bytes) -> str:
 class Diagnosis:
     """A rank answers a wave only while it is stalled and nothing outside the job can wake it. If two waves in a
     row find the same ranks in the same waits, and every frame that was sent has arrived, none ever will wake.
+    Their calls then raise, so that `finally` blocks run, and the job has a little time to end by itself.
     """
 
     def __init__(self, daemon: Daemon) -> None:
@@ -62,16 +65,15 @@ class Diagnosis:
         self._answers: list[tuple[Who, tuple[Any, ...]]] = []
         self._previous: list[Any] | None = None
         self._stack_requests: dict[int, Reply] = {}
-        self._dumps = 0
-        daemon.handle(probe=self._probe, wave=self._wave_done, dump=self._dump, dumped=self._dumped)
+        self._dumps = self._deadlocks = 0
+        daemon.handle(probe=self._probe, wave=self._wave_done, stuck=self._stuck, dump=self._dump, dumped=self._dumped)
         daemon.offer(stacks=self._stacks)
 
     def begin(self, job: JobMap) -> None:
         """At the root, when the first job starts."""
         loop, options = self._daemon.loop, self._daemon.options
         loop.after(0.1, lambda: self._leave_record(job))  # a job that is over by then is spared the file
-        if not options.allow_deadlock:
-            loop.after(WAVE_INTERVAL, self._next_wave)
+        loop.after(WAVE_INTERVAL, self._next_wave)
         if options.timeout is not None:
             text = f"the job was ended after {options.timeout:g} s (--timeout). Its ranks were here:\n"
             report = Reply(lambda _error, stacks, _fds: self._daemon.fail(124, text + stacks))
@@ -114,20 +116,42 @@ class Diagnosis:
             self.review()
 
     def review(self) -> None:
-        if self._unanswered is not None and all(rank.exited for rank in self._unanswered):
+        if self._unanswered is not None and all(rank.gone for rank in self._unanswered):
+            self._answers += [
+                (_who(rank), (0, 0, 0, "finished", False)) for rank in self._unanswered if not rank.exited
+            ]
             self._unanswered = None
             self._daemon.tree.fence("wave", EVERYONE, self._wave, self._answers)
 
     def _wave_done(self, _group: int, _wave: int, answers: list[Any]) -> None:
         answers.sort()
-        in_flight = sum(sent - received for _, (sent, received, _, _) in answers)
-        if answers and answers == self._previous and not in_flight:
-            waits = group_ranks([(who, state[3]) for who, state in answers], " ")
-            self._daemon.fail(
-                1, "deadlock: every rank is waiting, and no message is on its way\n  " + waits.replace("\n", "\n  ")
-            )
-        self._previous = answers
+        in_flight = sum(state[0] - state[1] for _, state in answers)
+        stuck = any(state[2] for _, state in answers) and answers == self._previous and not in_flight
+        self._previous = None if stuck else answers
+        if stuck and any(state[4] for _, state in answers):
+            self._daemon.tree.broadcast(("stuck", "raise_backlog_limit"))
+        elif stuck and not self._daemon.options.allow_deadlock:
+            self._deadlocked(group_ranks([(who, state[3]) for who, state in answers], " "))
         self._daemon.loop.after(WAVE_INTERVAL, self._next_wave)
+
+    def _deadlocked(self, waits: str) -> None:
+        daemon = self._daemon
+        self._deadlocks += 1
+        if self._deadlocks == MOST_DEADLOCKS:
+            daemon.fail(1, "")
+            return
+        if self._deadlocks == 1:
+            text = "deadlock: every rank is waiting, and no message is on its way\n  " + waits.replace("\n", "\n  ")
+            daemon.tree.route(ROOT, ("status", 1, text, True))
+            seconds = daemon.options.grace or TIME_TO_UNWIND
+            late = f"the job was killed {seconds:g} s after the deadlock; --grace gives it more time"
+            daemon.loop.after(seconds, lambda: daemon.fail(1, late))
+        daemon.tree.broadcast(("stuck", "deadlock"))
+
+    def _stuck(self, order: str) -> None:
+        self._daemon.stopping |= order == "deadlock"
+        for rank in self._daemon.jobs.ranks():
+            rank.send((order,))
 
     def _stacks(self, reply: Reply) -> None:
         if self._daemon.index != ROOT:
@@ -142,11 +166,13 @@ class Diagnosis:
         for rank in ranks:
             rank.text.clear()
             rank.dump_stack()
-        self._daemon.loop.after(0.1, lambda: self._collect(number, ranks, -1, time.monotonic() + 2))
+        self._daemon.loop.after(0.1, lambda: self._collect(number, ranks, -1, self._daemon.loop.now() + 2))
 
     def _collect(self, number: int, ranks: list[Rank], before: int, deadline: float) -> None:
         size = sum(len(rank.text) for rank in ranks)
-        if (size != before or not all(rank.text or rank.exited for rank in ranks)) and time.monotonic() < deadline:
+        if (
+            size != before or not all(rank.text or rank.exited for rank in ranks)
+        ) and self._daemon.loop.now() < deadline:
             self._daemon.loop.after(0.05, lambda: self._collect(number, ranks, size, deadline))
             return
         stacks = [(_who(rank), _tidy_stack(bytes(rank.text)) if rank.text else "  (no answer)") for rank in ranks]

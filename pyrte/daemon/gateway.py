@@ -63,7 +63,8 @@ class Gateway:
 
     def _accept(self, listener: socket.socket) -> None:
         loop = self._daemon.loop
-        if len(self._strangers) >= MOST_STRANGERS and not self._make_room():
+        full = len(self._strangers) >= MOST_STRANGERS or self._daemon.jobs.spare_descriptors() <= 0
+        if full and not self._make_room():
             loop.forget(listener.fileno())
             loop.after(0.01, self._listen)
             return
@@ -108,7 +109,7 @@ class Gateway:
     def _serve(self, stream: Stream, request: tuple[Any, ...]) -> None:
         self._strangers.pop(stream).cancel()
         if request[0] == "data":
-            self._daemon.meetings.accept_data(stream, *request[1:])
+            self._daemon.dials.accept(stream, *request[1:])
             return
         stream.keep_alive(self._daemon.options.node_timeout)
         if request[0] == "watch":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import signal
 
 from pyrte._cpuset import CpuSet, format_ranges
@@ -19,13 +20,14 @@ if TYPE_CHECKING:
     from typing import Any
 
     from pyrte.daemon.node import Daemon
-    from pyrte.daemon.ranks import Rank
+    from pyrte.daemon.ranks import Departure, Rank
     from pyrte.daemon.reply import Reply
     from pyrte.placement.plan import Placed
 
     Message = tuple[Any, ...]
 
 LAST_WORDS = 0.5  # seconds that the failing rank gets for its atexit handlers
+KEPT_DESCRIPTORS = 8  # for the daemon's own needs
 
 
 class Task:
@@ -48,12 +50,22 @@ class Jobs:
         self._tasks: dict[int, Task] = {}
         daemon.loop.on_readable(listener.fileno(), self._accept)
         daemon.handle(
-            job=self._add, job_ended=self._ended, job_gone=self._gone, departed=self._departed, cancel=self._cancel
-        )
+            job=self._add, job_ended=self._ended, job_gone=self._gone, departed=self._departed, cancel=self._cancel,
+            closing=self._closing,
+        )  # fmt: skip
         daemon.offer(topology=self._topology)
 
     def ranks(self) -> list[Rank]:
         return [rank for job in self.by_id.values() for rank in job.ranks.values() if not rank.exited]
+
+    def spare_descriptors(self) -> int:
+        """How many may go to connections, with enough left for the ranks that have yet to join."""
+        try:
+            os.close(lowest_free := os.dup(0))
+        except OSError:
+            return 0
+        awaited = sum(rank.channel is None and rank.first_channel is None for rank in self.ranks())
+        return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - lowest_free - awaited - KEPT_DESCRIPTORS
 
     def absent_tasks(self) -> list[int]:
         return [vpid for vpid in self._daemon.setup.tasks if vpid not in self._tasks]
@@ -86,19 +98,25 @@ class Jobs:
         channel.read()
 
     def _greet(self, channel: ServedChannel, message: Message) -> None:
-        if message[0] not in ("join", "nurse"):
-            channel.close()
-            return
-        _, jobid, vpid, _, cpus = message
+        kind, jobid, vpid, *details = message if len(message) > 2 else ("closed", 0, 0)
         job = self.by_id.get(jobid)
-        if job is not None and vpid in job.ranks and job.ranks[vpid].channel is None:
-            job.ranks[vpid].join(channel, message)
-        elif not jobid and vpid in self.absent_tasks():
-            self._register(vpid, Task(channel, cpus, message if message[0] == "join" else None))
-        else:  # a child of that rank; or the step's next program, for which this daemon is the wrong one
-            over = not jobid and (self._daemon.aborting or (self.first is not None and self.first.ended))
+        rank = None if job is None else job.ranks.get(vpid)
+        if rank is not None and kind == "forked":
+            rank.attend(channel, message)
+            return
+        if rank is not None and kind == "join" and rank.join(channel, message):
+            return
+        if not jobid and kind in ("join", "nurse") and vpid in self.absent_tasks():
+            self._register(vpid, Task(channel, details[1], message if kind == "join" else None))
+            return
+        if rank is not None and kind == "abort":
+            rank.abort(*details)
+        elif rank is not None and kind == "child_imported_mpi":
+            rank.has_child_with_mpi = True
+        elif rank is None:  # a child of a task; or the step's next program, for which this daemon is the wrong one
+            over = jobid or self._daemon.aborting or (self.first is not None and self.first.ended)
             channel.send(("refused", "retry" if over else "claimed"))
-            channel.close()
+        channel.close()
 
     def _register(self, vpid: int, task: Task) -> None:
         self._tasks[vpid] = task
@@ -173,14 +191,17 @@ class Jobs:
             masks = bind_tasks(daemon.topology, masks, policy, daemon.host)
         return [(vpid, 0, mask) for vpid, mask in zip(vpids, masks, strict=True)]
 
-    def _departed(self, news: list[tuple[int, int, bool]]) -> None:
-        """(jobid, vpid, whether its process is gone) for ranks that will send nothing more."""
+    def _departed(self, news: list[tuple[int, Departure]]) -> None:
         for job in self.by_id.values():
-            if own := [(vpid, left) for jobid, vpid, left in news if jobid == job.map.jobid]:
-                job.departures.update(own)
+            if own := [departure for jobid, departure in news if jobid == job.map.jobid]:
+                job.departures.update((departure[0], departure) for departure in own)
                 for rank in job.ranks.values():
                     rank.send(("departed", job.map.jobid, own))
                 self._daemon.meetings.announce(job.map.uid, ("departed", job.map.jobid, own))
+
+    def _closing(self, jobid: int, vpid: int) -> None:
+        if jobid in self.by_id:
+            self.by_id[jobid].closing.add(vpid)
 
     def _ended(self, jobid: int) -> None:
         self.by_id[jobid].end()

@@ -1,25 +1,20 @@
-"""Connections for ranks, and what it takes for jobs to meet: ports, and news of each other's end."""
+"""What it takes for jobs to meet: ports, and news of each other's end."""
 
 from __future__ import annotations
-
-import os
-import socket
 
 from pyrte import error_classes, home
 from pyrte.daemon.reply import Reply
 from pyrte.jobmap import JobMap
 from pyrte.wire import handshake
 from pyrte.wire.channel import decode, encode
-from pyrte.wire.dial import Race, hand_over
 from pyrte.wire.tree import ROOT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
     from pyrte.daemon.node import Daemon
-    from pyrte.daemon.ranks import Rank
+    from pyrte.daemon.ranks import Departure, Rank
     from pyrte.jobmap import Contact
     from pyrte.wire.dial import Unreachable
     from pyrte.wire.handshake import Script
@@ -58,66 +53,27 @@ class Meetings:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._foreign: dict[int, JobMap] = {}  # by jobid, while they run
-        self._departures: dict[int, dict[int, bool]] = {}
+        self._departures: dict[int, dict[int, Departure]] = {}
         self._watchers: dict[str, list[Watcher]] = {}  # by the uid of our job
         self._ports: dict[str, Port] = {}
         self._files: dict[str, tuple[str, bytes]] = {}  # path -> (job's uid, how the record starts)
         daemon.offer(
             meet=self._meet, memory=self._memory, alive=self._alive, relay=self._relay, spawn=self._spawn,
             open_port=self._open_port, close_port=self._close_port, rendezvous=self._rendezvous, own_file=self.own_file,
+            disown_file=self._disown_file,
         )  # fmt: skip
         daemon.at_exit.append(self._remove_files)
 
-    # Data connections
-
-    def _map_of(self, jobid: int) -> JobMap | None:
+    def map_of(self, jobid: int) -> JobMap | None:
         job = self._daemon.jobs.by_id.get(jobid)
         return job.map if job is not None else self._foreign.get(jobid)
 
-    def dial(self, rank: Rank, name: int) -> None:
-        daemon, own_name = self._daemon, rank.job.map.jobid << 32 | rank.vpid
-        job = self._map_of(name >> 32)
-        if job is None:
-            return
-        node = job.node_of(name & 0xFFFFFFFF)
-        if node["id"] == daemon.record["id"]:
-            ends = _loopback_pair()
-            rank.send(("socket", name, "lo"), [ends[0]])
-            self._hand_to(job.uid, name, own_name, "lo", ends[1])
-            rank.send(("dialled", name, None, []))
-            return
-
-        def won(stream: Stream, interface: str, signed: Callable[[object], bytes]) -> None:
-            stream.failed = lambda error: rank.send(("dialled", name, f"cannot reach {node['hostname']}: {error}", []))
-            request = signed(("data", job.uid, name, own_name))
-            hand_over(stream, request, lambda fd: rank.send(("socket", name, interface), [fd]))
-
-        def over(error: Unreachable | None, passed_over: list[tuple[str, str]]) -> None:
-            rank.send(("dialled", name, error and str(error), passed_over))
-
-        related = job.family == rank.job.map.family
-        Race(daemon.gateway.dialer, node, daemon.gateway.family_key if related else None, True, won, over)
-
-    def accept_data(self, stream: Stream, uid: str, name: int, sender: int) -> None:
-        address = stream.socket.getsockname()[0].removeprefix("::ffff:")
-        interface = next((own[0] for own in self._daemon.record["addresses"] if own[1] == address), "lo")
-        self._hand_to(uid, name, sender, interface, stream.detach())
-
-    def _hand_to(self, uid: str, name: int, sender: int, interface: str, fd: int) -> None:
+    def has_left(self, name: int) -> bool:
+        """Whether that rank's connections are known to have closed because it exited."""
         job = self._daemon.jobs.by_id.get(name >> 32)
-        rank = job.ranks.get(name & 0xFFFFFFFF) if job is not None and job.map.uid == uid else None
-        if rank is None or rank.exited:
-            os.close(fd)
-        else:
-            rank.send(("socket", sender, interface), [fd])
-
-    def link_broke(self, rank: Rank, name: int, text: str) -> None:
-        job = self._daemon.jobs.by_id.get(name >> 32)
-        if job is None:
-            if name >> 32 in self._foreign:
-                rank.send(("job_ended", name >> 32, f"is out of reach ({text})", True))
-        elif not (job.ended or rank.job.ended or job.departures.get(name & 0xFFFFFFFF) or self._daemon.stopping):
-            self._daemon.fail(1, f"{rank} {text}")
+        departures = job.departures if job is not None else self._departures.get(name >> 32, {})
+        vpid = name & 0xFFFFFFFF
+        return (vpid in departures and departures[vpid][1]) or (job is not None and vpid in job.closing)
 
     # Other jobs
 
@@ -151,7 +107,7 @@ class Meetings:
     def _meet(self, reply: Reply, jobid: int, vpid: int, wire: Message) -> None:
         """A rank is about to talk to another job: it needs that job's memory here, and news of its end."""
         rank, job = self._daemon.jobs.by_id[jobid].ranks[vpid], JobMap(*wire)
-        known = self._map_of(job.jobid)
+        known = self.map_of(job.jobid)
         if known is not None and known.uid != job.uid:
             reply.fail(error_classes.ERR_OTHER, job.describe_clash())
             return
@@ -160,7 +116,7 @@ class Meetings:
         def met(error: int, memory: Any, fds: Any) -> None:
             own = self._daemon.jobs.by_id.get(job.jobid)
             departures = own.departures if own is not None else self._departures.get(job.jobid, {})
-            reply(memory if error else (memory, list(departures.items())), fds, error)
+            reply(memory if error else (memory, list(departures.values())), fds, error)
 
         if job.family == rank.job.map.family:
             self._memory(Reply(met), job.uid)
@@ -185,14 +141,14 @@ class Meetings:
                 stream.close()
                 ended(*news[2:])
                 return
-            self._departures[job.jobid].update(news[2])
+            self._departures[job.jobid].update((departure[0], departure) for departure in news[2])
             self._tell_ranks(job.uid, news)
             stream.run(
                 handshake.read_frame(), lambda data: self._daemon.loop.after(0, lambda: heard(stream, decode(data)))
             )
 
         self._daemon.gateway.dialer.call(
-            contact, ("watch", job.uid, job.jobid), heard, lambda _: ended("has died", True)
+            contact, ("watch", job.uid, job.jobid), heard, lambda _: ended("has died", True), patient=True
         )
 
     def add_watcher(self, stream: Stream, uid: str, jobid: int) -> None:
@@ -203,7 +159,7 @@ class Meetings:
         watcher.tell(
             ("job_ended", jobid, "has finished", False)
             if job is None
-            else ("departed", jobid, list(job.departures.items()))
+            else ("departed", jobid, list(job.departures.values()))
         )
 
     def _tell_ranks(self, uid: str, news: Message) -> None:
@@ -263,6 +219,7 @@ class Meetings:
             reply(theirs)
         else:
             queue.append((side, offer, reply))
+            reply.on_withdrawal = lambda: any(entry[2].wanted for entry in waiting[topic]) or waiting.pop(topic)
         if queue:
             waiting[topic] = queue
 
@@ -273,22 +230,13 @@ class Meetings:
         if reply is not None:
             reply()
 
+    def _disown_file(self, reply: Reply, path: str, beginning: bytes) -> None:
+        if path in self._files and self._files[path][1] == beginning:
+            del self._files[path]
+        reply()
+
     def _remove_files(self, uid: str | None = None) -> None:
         for path, (owner, beginning) in list(self._files.items()):
             if uid in (None, owner):
                 del self._files[path]
                 home.remove_if_starts_with(path, beginning)
-
-
-def _loopback_pair() -> tuple[int, int]:
-    """Two ends of a TCP connection, with no port left open."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        near = socket.create_connection(listener.getsockname())
-        while True:
-            far, address = listener.accept()
-            if address == near.getsockname():
-                break
-            far.close()
-    near.setblocking(False)
-    far.setblocking(False)
-    return near.detach(), far.detach()

@@ -9,6 +9,7 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
+from pyrte._engine import unacknowledged_seconds
 from pyrte.errors import PyrteError
 from pyrte.wire.channel import decode, encode
 from pyrte.wire.loop import Loop
@@ -51,8 +52,11 @@ class Mesh:
         self._identities: dict[int, bytes] = {}
         self._children: dict[bytes, int] = {}
         self._waiting: dict[int, list[Packet]] = {}  # for neighbours that have not joined
-        self._silence: dict[int, int] = {}  # in beats, which do not pass while the job is suspended
+        self._silence: dict[int, int] = {}  # in beats, which do not pass while this daemon is suspended
+        self._fds: dict[int, int] = {}  # of each neighbour's connection
+        self._fd = -1  # that the latest packet came by
         self.joined: set[int] = set()
+        self.may_be_suspended: set[int] = set()  # these count as alive for as long as their kernels answer
         loop.after(BEAT, self._beat)
 
     def _socket(self, kind: int, reader: Callable[[list[bytes]], object]) -> Socket:
@@ -83,7 +87,9 @@ class Mesh:
         self._drain_due = False
         for sock in list(self._readers):
             while sock in self._readers and int(sock.events) & zmq.POLLIN:
-                self._readers[sock](sock.recv_multipart())
+                frames = sock.recv_multipart(copy=False)
+                self._fd = int(frames[-1].get(zmq.SRCFD)) if sock.type in (zmq.ROUTER, zmq.DEALER) else -1
+                self._readers[sock]([frame.bytes for frame in frames])
 
     def listen(self, ports: list[int]) -> int:
         """Bind the first free one of `ports`; 0 means any."""
@@ -159,15 +165,21 @@ class Mesh:
 
     def _meet(self, neighbour: int) -> None:
         self.joined.add(neighbour)
-        self._silence[neighbour] = 0
+        self._silence[neighbour], self._fds[neighbour] = 0, self._fd
         for packet in self._waiting.pop(neighbour, ()):
             self.send(neighbour, packet)
 
     def _heard(self, neighbour: int, packet: Packet) -> None:
         if neighbour in self._silence:
             self._silence[neighbour] = 0
-            if packet[0] not in ("beat", "welcome"):
+            if packet[0] == "suspended":
+                (self.may_be_suspended.add if packet[1] else self.may_be_suspended.discard)(neighbour)
+            elif packet[0] not in ("beat", "welcome"):
                 self._receive(neighbour, packet)
+
+    def announce_suspension(self, suspended: bool) -> None:
+        for neighbour in list(self._silence):
+            self.send(neighbour, ("suspended", suspended))
 
     def send(self, neighbour: int, packet: Packet) -> None:
         if neighbour not in self.joined:
@@ -199,6 +211,8 @@ class Mesh:
         self._loop.after(BEAT, self._beat)
         for neighbour in list(self._silence):
             self._silence[neighbour] += 1
+            if neighbour in self.may_be_suspended and not unacknowledged_seconds(self._fds[neighbour]):
+                self._silence[neighbour] = 0
             if (self._silence[neighbour] - 1) * BEAT > self._timeout:
                 self._drop(neighbour, f"it has been silent for {self._timeout:g} s (--node-timeout)")
             else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pyrte import error_classes
+from pyrte.daemon.reply import Reply
 from pyrte.jobmap import PROCESS
 
 TYPE_CHECKING = False
@@ -11,14 +12,13 @@ if TYPE_CHECKING:
 
     from pyrte.daemon.node import Daemon
     from pyrte.daemon.ranks import Rank
-    from pyrte.daemon.reply import Reply
 
 
 class Modex:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._values: dict[int, dict[tuple[int, str | int], Any]] = {}  # jobid -> (vpid, key) -> value
-        self._readers: dict[tuple[int, int], dict[str | int, list[Reply]]] = {}  # by the rank that they wait for
+        self._readers: dict[tuple[int, int], dict[str | int, dict[Reply, None]]] = {}  # by the rank that they wait for
         self._fences: dict[tuple[int, int], list[Reply]] = {}
         daemon.offer(put=self._put, get=self._get, fence=self._fence)
         daemon.handle(all_fenced=self._all_fenced, fenced=self._fenced)
@@ -27,8 +27,8 @@ class Modex:
         self._store(rank.job.map.jobid, rank.vpid, PROCESS, (rank.pid, rank.cpus))
 
     def rank_finished(self, rank: Rank) -> None:
-        for readers in self._readers.pop((rank.job.map.jobid, rank.vpid), {}).values():
-            for reply in readers:
+        for readers in list(self._readers.pop((rank.job.map.jobid, rank.vpid), {}).values()):
+            for reply in list(readers):
                 reply.fail(error_classes.ERR_NAME, "it has finished")
 
     def forget(self, jobid: int) -> None:
@@ -36,7 +36,7 @@ class Modex:
 
     def _store(self, jobid: int, vpid: int, key: str | int, value: Any) -> None:
         self._values.setdefault(jobid, {})[vpid, key] = value
-        for reply in self._readers.get((jobid, vpid), {}).pop(key, ()):
+        for reply in list(self._readers.get((jobid, vpid), {}).get(key, ())):
             reply(value)
 
     def _put(self, reply: Reply, jobid: int, vpid: int, key: str, value: bytes) -> None:
@@ -55,10 +55,28 @@ class Modex:
         elif job.ranks[vpid].finished:
             reply.fail(error_classes.ERR_NAME, "it has finished")
         else:
-            readers = self._readers.setdefault((jobid, vpid), {})
-            readers[key] = [other for other in readers.get(key, ()) if other.wanted] + [reply]
-            if wait is not None:
-                self._daemon.loop.after(wait, lambda: reply.fail(error_classes.ERR_PENDING, ""))
+            self._await_value(reply, jobid, vpid, key, wait)
+
+    def _await_value(self, reply: Reply, jobid: int, vpid: int, key: str | int, wait: float | None) -> None:
+        readers = self._readers.setdefault((jobid, vpid), {})
+
+        def forget() -> None:
+            if timer is not None:
+                timer.cancel()
+            del readers[key][reader]
+            if not readers[key]:
+                del readers[key]
+
+        def answer(error: int, value: Any, _fds: object) -> None:
+            forget()
+            reply(value, error=error)
+
+        reader = Reply(answer)
+        readers.setdefault(key, {})[reader] = None
+        timer = (
+            None if wait is None else self._daemon.loop.after(wait, lambda: reader.fail(error_classes.ERR_PENDING, ""))
+        )
+        reader.on_withdrawal, reply.on_withdrawal = forget, reader.withdraw
 
     def _fence(self, reply: Reply, jobid: int, number: int) -> None:
         waiting = self._fences.setdefault((jobid, number), [])

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import resource
-import signal
-import time
 
 from pyrte import error_classes, slurm
 from pyrte.daemon.diagnosis import Diagnosis
+from pyrte.daemon.dials import Dials
 from pyrte.daemon.gateway import Gateway
 from pyrte.daemon.jobs import Jobs
 from pyrte.daemon.meetings import Meetings
 from pyrte.daemon.modex import Modex
 from pyrte.daemon.reply import Reply
 from pyrte.daemon.root import Root
-from pyrte.daemon.setup import ALONE, LAUNCHED, STEP
+from pyrte.daemon.setup import LAUNCHED, STEP
+from pyrte.daemon.signals import Signals
 from pyrte.daemon.streams import Streams
 from pyrte.errors import PyrteError
 from pyrte.hardware import hwloc
@@ -50,24 +49,25 @@ class Daemon:
         self.record = slurm.describe_node(new_token(), setup.index)
         self.host = self.record["hostname"]
         # Deeper daemons give up first, so that their report arrives before the root's own.
-        self.deadline = time.monotonic() + self.options.join_timeout * (1 - 0.05 * depth_of(setup.index))
+        self.deadline = self.loop.now() + self.options.join_timeout * (1 - 0.05 * depth_of(setup.index))
         self.wired = self.aborting = self.stopping = False
         self.status = 1
         self.at_exit: list[Callable[[], object]] = []
         self._handlers: dict[str, Callable[..., object]] = {}
         self._services: dict[str, Callable[..., object]] = {}
         self._asked: dict[int, Reply] = {}
+        self._serving: dict[tuple[int, int], Reply] = {}  # for other daemons
         self._questions = 0
         self._mesh: Mesh | None = None
         self._topology: Topology | None = None
         self._quitting = False
-        self.handle(
-            ask=self._asked_by, answer=self._answered, abort=self._abort, quit=self.quit, signal=self._signalled
-        )
+        self.handle(ask=self._asked_by, unask=self._unasked, answer=self._answered, abort=self._abort, quit=self.quit)
+        self.signals = Signals(self)
         self.streams = Streams(self)
         self.jobs = Jobs(self, listener, nursery)
         self.gateway = Gateway(self)
         self.meetings = Meetings(self)
+        self.dials = Dials(self)
         self.modex = Modex(self)
         self.diagnosis = Diagnosis(self)
         self.root = Root(self) if setup.index == ROOT else None
@@ -101,15 +101,31 @@ class Daemon:
         if target == self.index:
             self.serve(reply, request)
             return
-        self._questions += 1
-        self._asked[self._questions] = reply
-        self.tree.route(target, ("ask", self.index, self._questions, request))
+        number = self._questions = self._questions + 1
+        self._asked[number] = reply
+
+        def withdraw() -> None:
+            del self._asked[number]
+            self.tree.route(target, ("unask", self.index, number))
+
+        reply.on_withdrawal = withdraw
+        self.tree.route(target, ("ask", self.index, number, request))
 
     def _asked_by(self, origin: int, number: int, request: Message) -> None:
-        self.serve(Reply(lambda error, value, _: self.tree.route(origin, ("answer", number, error, value))), request)
+        def answer(error: int, value: Any, _fds: object) -> None:
+            del self._serving[origin, number]
+            self.tree.route(origin, ("answer", number, error, value))
+
+        self._serving[origin, number] = Reply(answer)
+        self.serve(self._serving[origin, number], request)
+
+    def _unasked(self, origin: int, number: int) -> None:
+        if (origin, number) in self._serving:
+            self._serving.pop((origin, number)).withdraw()
 
     def _answered(self, number: int, error: int, value: Any) -> None:
-        self._asked.pop(number)(value, error=error)
+        if number in self._asked:
+            self._asked.pop(number)(value, error=error)
 
     @property
     def topology(self) -> Topology:
@@ -137,13 +153,10 @@ class Daemon:
             from pyrte.daemon import wireup
 
             self._mesh = wireup.connect_daemons(self)
-        self.loop.after(self.deadline - time.monotonic(), self._check_wire_up)
-        if self.setup.mode != ALONE:  # a world of one takes its signals as any Python program does
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    self.loop.on_signal(number, self._caught)
-        if self.setup.mode == LAUNCHED and self.root is not None:
-            self.loop.on_signal(signal.SIGTSTP, self._suspend)
+            if self.setup.mode == LAUNCHED:  # the user may stop the launcher in ways that give no warning
+                self._mesh.may_be_suspended.add(ROOT)
+        self.loop.after(self.deadline - self.loop.now(), self._check_wire_up)
+        self.signals.listen()
         if self._mesh is not None:
             self.gateway.expose()
         if self.setup.mode == LAUNCHED:
@@ -175,26 +188,9 @@ class Daemon:
         elif self.root is not None:
             self.fail(1, f"the nodes did not all report {within}. {advice}")
 
-    def _caught(self, number: int) -> None:
-        # Slurm signals every process of a step by itself; the launcher passes a signal on.
-        forward = self.setup.mode == LAUNCHED
-        if number in (signal.SIGUSR1, signal.SIGUSR2):
-            if forward and self.root is not None:
-                self.tree.broadcast(("signal", number, False))
-            return
-        self.stopping = True
-        self.tree.route(ROOT, ("interrupted", number, self.index, forward))
-
-    def _suspend(self, _: int) -> None:
-        self.tree.broadcast(("signal", signal.SIGSTOP, False))
-        time.sleep(0.05)  # for the message to leave
-        os.kill(os.getpid(), signal.SIGSTOP)
-        self.tree.broadcast(("signal", signal.SIGCONT, False))
-
-    def _signalled(self, number: int, stopping: bool) -> None:
-        self.stopping |= stopping
-        for rank in self.jobs.ranks():
-            rank.signal(number, whole_group=number not in (signal.SIGUSR1, signal.SIGUSR2))
+    def tell_neighbours_of_suspension(self, suspended: bool) -> None:
+        if self._mesh is not None and self.index != ROOT:
+            self._mesh.announce_suspension(suspended)
 
     def fail(self, status: int, text: str) -> None:
         """End the job everywhere. The first failure to reach the root is the one that is reported."""
@@ -234,14 +230,12 @@ class Daemon:
 
     def quit(self, status: int) -> None:
         self.status, self.aborting, self._quitting = status, True, True
-        self.deadline = min(self.deadline, time.monotonic() + EARLY_FAILURE * (self.setup.mode == STEP))
+        self.deadline = min(self.deadline, self.loop.now() + EARLY_FAILURE * (self.setup.mode == STEP))
         self.jobs.dismiss(status)
         self._leave_when_written()
 
     def _leave_when_written(self) -> None:
-        told = (
-            self._mesh is None or self._mesh.joined.issuperset(self.tree.children) or time.monotonic() > self.deadline
-        )
+        told = self._mesh is None or self._mesh.joined.issuperset(self.tree.children) or self.loop.now() > self.deadline
         if (told and self.streams.console.idle) or (self.root is not None and self.root.killed):
             self.loop.running = False
         else:

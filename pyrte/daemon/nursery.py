@@ -14,6 +14,7 @@ import time
 
 from pyrte._cpuset import CpuSet
 from pyrte._linux import die_with_parent
+from pyrte.limits import explain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     Order = dict[str, Any]  # what the daemon asks for: see Rank.start
 
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+SAME_SIGNAL_WITHIN = 2.0  # seconds, for copies of one signal that take different ways
 
 
 class Nursery:
@@ -34,6 +36,7 @@ class Nursery:
         self._prepare = prepare
         self._children: dict[int, tuple[int, int]] = {}  # pid -> (jobid, vpid)
         self._groups: list[int] = []
+        self._caught: dict[int, float] = {}  # signal -> when
         self.status: int | None = None  # the job's, once the daemon has told it
         self.refusal: str | None = None
 
@@ -48,7 +51,7 @@ class Nursery:
         poller.register(self._channel.socket, select.POLLIN)
         while True:
             if any(fd == signalled for fd, _ in poller.poll()):
-                os.read(signalled, 4096)
+                self._caught.update(dict.fromkeys(os.read(signalled, 4096), time.monotonic()))
                 self._reap()
             for (kind, *fields), _ in self._channel.receive():
                 if kind == "start" and self._fork(*fields):
@@ -81,7 +84,7 @@ class Nursery:
             pid = os.fork()
         except Exception as error:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
-            self._channel.send(("unstarted", name, str(error)))
+            self._channel.send(("unstarted", name, explain(error)))
             return False
         if pid == 0:
             self._channel.close()
@@ -97,6 +100,8 @@ class Nursery:
         return False
 
     def _signal(self, number: int, name: tuple[int, int], whole_group: bool) -> None:
+        if number in self._caught and time.monotonic() - self._caught[number] < SAME_SIGNAL_WITHIN:
+            return  # this process has a group of its own, so the sender signals all of the job's, as Slurm does
         for pid, child in self._children.items():
             if child == name and not (whole_group and pid in self._groups and _signal_group(pid, number)):
                 os.kill(pid, number)

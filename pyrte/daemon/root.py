@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import signal
 
 from pyrte import error_classes
-from pyrte.daemon.ranks import signal_name
 from pyrte.daemon.setup import ALONE
+from pyrte.daemon.signals import Interruptions
 from pyrte.errors import PyrteError
 from pyrte.hardware.topology import Topology
 from pyrte.jobmap import JobMap, to_runs
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from pyrte.daemon.node import Daemon
+    from pyrte.daemon.ranks import Departure
     from pyrte.daemon.reply import Reply
     from pyrte.jobmap import NodeRecord, Runs
     from pyrte.placement.plan import Placed
@@ -40,15 +40,16 @@ class Root:
         self._slots: dict[int, int] = {}  # by daemon, in the user's order of hosts
         self._running: dict[int, JobMap] = {}
         self._spawns: dict[int, Reply] = {}
-        self._departing: list[tuple[int, int, bool]] = []
+        self._departing: list[tuple[int, Departure]] = []
         self._connections: dict[int, list[Any]] = {}  # by rank
         self._first: JobMap | None = None
         self._status = 0
         self._report = ""
         self._failed = self._over = self.killed = False
-        self._interrupts: dict[int, int] = {}  # by daemon
+        self._suspect: tuple[str, str] | None = None  # a rank, and what may explain a later failure
+        Interruptions(daemon, self)
         daemon.handle(
-            nodes=self._wire_up, failure=self._failure, status=self._note_status, interrupted=self._interrupted,
+            nodes=self._wire_up, failure=self._failure, status=self._note_status, suspect=self._note_suspect,
             ready=self._ready, finished=self._finished, exited=self._exited, departing=self._depart,
             pictures=self._show_pictures, connections=self._note_connections,
         )  # fmt: skip
@@ -158,40 +159,41 @@ class Root:
         if self._first is not None and jobid == self._first.jobid:
             self._connections[vpid] = entries
 
-    def _depart(self, jobid: int, vpid: int, left: bool) -> None:
+    def _depart(self, jobid: int, departure: Departure) -> None:
         # In batches: most jobs end before the first is due, and a large one must not send one per rank.
         if not self._departing:
             self._daemon.loop.after(0.1, self._announce_departures)
-        self._departing.append((jobid, vpid, left))
+        self._departing.append((jobid, departure))
 
     def _announce_departures(self) -> None:
         news, self._departing = self._departing, []
         if not self._failed:
             self._tree.broadcast(("departed", news))
 
-    def _note_status(self, status: int, text: str) -> None:
-        if not self._status:
-            self._status, self._report = status, text
+    def _note_status(self, status: int, text: str, always: bool = False) -> None:
+        """The first status that is not zero is the job's. Of later ones only those that ask `always` are reported."""
+        if always or not self._status:
+            self._status = self._status or status
+            self._report = "\npyrte: then ".join(filter(None, (self._report, text)))
 
-    def _interrupted(self, number: int, origin: int, forward: bool) -> None:
-        first = not self._interrupts
-        self._interrupts[origin] = self._interrupts.get(origin, 0) + 1
-        name, grace = signal_name(number), self._daemon.options.grace
-        if self._first is None or (self._interrupts[origin] > 1 and number == signal.SIGINT) or self._over:
-            self.killed = True
-            self._failure(128 + number, f"the job was killed by {name}")
-        elif first:
-            if forward:
-                self._tree.broadcast(("signal", number, True))
-            late = f"the job was killed {grace:g} s after {name} (--grace)"
-            self._daemon.loop.after(grace, lambda: self._failure(128 + number, late))
+    def _note_suspect(self, who: str, what: str) -> None:
+        if not self._status:
+            self._suspect = self._suspect or (who, what)
+
+    @property
+    def is_running(self) -> bool:
+        return self._first is not None and not self._over
+
+    def kill(self, status: int, text: str) -> None:
+        """As a failure, but output that nobody reads is not waited for."""
+        self.killed = True
+        self._failure(status, text)
 
     def _failure(self, status: int, text: str) -> None:
         if self._failed or self._over:
             return
         self._failed = True
-        earlier = [self._report] if self._status and self._report else []
-        self._status, self._report = self._status or status, "\npyrte: then ".join(earlier + [text] * bool(text))
+        self._note_status(status, text, always=True)
         self._tree.broadcast(("abort",))
         self._daemon.loop.after(KILL_TIMEOUT if self._running else 0, self._conclude)
 
@@ -218,5 +220,7 @@ class Root:
             except PyrteError as error:
                 console.say(f"pyrte: {error}\n")
                 self._status = self._status or 1
+        if self._status and self._suspect is not None and not self._report.startswith(self._suspect[0]):
+            self._report = " ".join(self._suspect) + f"\npyrte: then {self._report}" * bool(self._report)
         console.say(f"pyrte: {self._report}\n" if self._report else "")
         self._tree.broadcast(("quit", self._status))

@@ -11,8 +11,10 @@ import sys
 from importlib.machinery import SourceFileLoader
 
 from pyrte import compat
+from pyrte.compat.site.pyrte_hook import TRIPWIRE, TRIPWIRE_TEXT
 from pyrte.options import Options, Program
 from pyrte.rank import joining, reporting, runtime
+from pyrte.ticket import OPEN, Ticket, reserve_for
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,37 +27,56 @@ def become_rank(order: dict[str, Any], program: Program, options: Options) -> No
     if options.output_dir is not None:
         _redirect_output(options.output_dir, order["label"])
     os.environ.update(program.environment)
+    ticket = Ticket(order["socket"], order["jobid"], order["vpid"], order["size"])
+    ticket.export(OPEN)
+    if ticket.size > 1:
+        os.environ.setdefault(TRIPWIRE, TRIPWIRE_TEXT)
+    reporting.announce_parallel_run(order["vpid"], order["size"], order["local"])
     try:
         if program.directory is not None:
             os.chdir(program.directory)
         if program.kind == "command":
-            _execute(program, f"{order['socket']} {order['jobid']} {order['vpid']}", order)
+            _execute(program, ticket)
     except OSError as error:
         print(f"pyrte: cannot run {program.target}: {error}", file=sys.stderr, flush=True)
         os._exit(127)
     _reopen_streams()
     runtime.forbidden = None
-    admission = joining.knock(order["socket"], order["jobid"], order["vpid"])
-    if isinstance(admission, str):  # the job is over already
+    try:
+        forked = joining.Forked(ticket)
+    except ConnectionRefusedError:  # the job is over already
         os._exit(1)
-    rank = runtime.Runtime(admission, options)
-    if "numpy.random" in sys.modules:  # preloaded: Python reseeds only its own generator at a fork
-        sys.modules["numpy.random"].seed()
     try:
         if options.preconnect:
             from pyrte import preconnect
 
             preconnect()
         _run(program)
+        raise SystemExit(0)
     except SystemExit as end:
-        rank.exit_status = end.code & 255 if isinstance(end.code, int) else int(end.code is not None)
+        forked.exit_status = reporting.exit_status_of(end)
+        if forked.pid == os.getpid() and runtime.joined() is None:
+            forked.channel.send(("returned",))
         raise
     except BaseException as error:
-        shown = rank.forked or sys.excepthook is not sys.__excepthook__
-        if shown:
-            sys.excepthook(type(error), reporting.without_our_frames(error), error.__traceback__)
-        raise SystemExit(1 if rank.forked else reporting.report_uncaught(rank, error, shown)) from None
-    raise SystemExit(0)
+        forked.exit_status = _report_uncaught(error, forked, ticket.size == 1 and "." not in order["label"])
+    raise SystemExit(forked.exit_status)
+
+
+def _report_uncaught(error: BaseException, forked: joining.Forked, alone: bool) -> int:
+    in_child = forked.pid != os.getpid()
+    shown = in_child or sys.excepthook is not sys.__excepthook__
+    if shown:
+        sys.excepthook(type(error), reporting.without_our_frames(error), error.__traceback__)
+    if in_child:
+        return 1
+    status, what = reporting.describe_uncaught(error, shown, alone)
+    if (rank := runtime.joined()) is not None:
+        rank.fail(status, what, graceful=True)
+    else:
+        reporting.flush()
+        forked.channel.send(("failed", status, what, True))
+    return status
 
 
 def _redirect_output(folder: str, label: str) -> None:
@@ -81,11 +102,34 @@ def _reopen_streams() -> None:
         setattr(sys, f"__{name}__", new)
 
 
-def _execute(program: Program, ticket: str, order: dict[str, Any]) -> NoReturn:
-    os.environ[joining.TICKET] = ticket
+def _isolating_flags(program: Program) -> list[str]:
+    """The flags by which a Python command ignores PYTHONPATH or its site-packages."""
+    flags: list[str] = []
+    words = iter(program.arguments if os.path.basename(program.target).startswith("python") else ())
+    for word in words:
+        if not word.startswith("-") or word.startswith("--"):
+            break
+        for place, letter in enumerate(word[1:], 2):
+            if letter in "cm":
+                return flags
+            if letter in "WX":  # the rest is its value, or else the next word is
+                word[place:] or next(words, None)
+                break
+            flags += [f"-{letter}"] * (letter in "IES")
+    return flags
+
+
+def _execute(program: Program, ticket: Ticket) -> NoReturn:
     os.environ.setdefault("PYTHONUNBUFFERED", "1")  # what it prints before it imports MPI must not be lost either
-    reporting.announce_parallel_run(order["vpid"], order["size"], order["local"])
     compat.export()
+    if ticket.size > 1 and (flags := _isolating_flags(program)):
+        probe = [program.target, *flags, "-c", "import sys; sys.exit('pyrte.compat' not in sys.modules)"]
+        if os.waitpid(os.posix_spawnp(program.target, probe, os.environ), 0)[1]:
+            joining.stop_job(
+                ticket,
+                f"would be a world of one: under {' '.join(flags)}, {program.target} does not load pyrte. "
+                "Install pyrte for that Python, or leave the flag out.",
+            )
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
         signal.signal(number, signal.SIG_DFL)
     os.execvp(program.target, [program.target, *program.arguments])
@@ -107,13 +151,15 @@ def _run(program: Program) -> None:
     compat.install()
     sys.argv = [{"code": "-c", "module": "-m"}.get(program.kind, target), *program.arguments]
     if program.kind == "code":
+        reserve_for(os.fsencode(target))
         exec(compile(target, "<string>", "exec", dont_inherit=True), vars(main))
     elif is_file:
         vars(main).update(__file__=home, __loader__=SourceFileLoader("__main__", home))
         if sys.version_info < (3, 15):
             vars(main).update(__cached__=None)
         with open(home, "rb") as file:
-            code = compile(file.read(), home, "exec", dont_inherit=True)
-        exec(code, vars(main))
+            source = file.read()
+        reserve_for(source)
+        exec(compile(source, home, "exec", dont_inherit=True), vars(main))
     else:  # what the interpreter itself calls for -m, a folder or a zip file
         runpy._run_module_as_main(*((target,) if program.kind == "module" else ("__main__", False)))  # type: ignore[attr-defined]

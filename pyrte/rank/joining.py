@@ -9,20 +9,22 @@ import time
 
 from pyrte import slurm
 from pyrte._cpuset import CpuSet
+from pyrte.compat import launchers
+from pyrte.compat.site.pyrte_hook import remove_tripwire
 from pyrte.errors import PyrteError
-from pyrte.version import PACKAGE
+from pyrte.ticket import RESERVED, TAKEN, Ticket
+from pyrte.version import PACKAGE, VERSION
 from pyrte.wire import channel as channels
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import socket
     from collections.abc import Callable
-    from typing import Any
+    from typing import Any, NoReturn
 
     from pyrte.options import Options
     from pyrte.wire.channel import Channel
 
-TICKET = "PYRTE_TICKET"  # "socket jobid vpid", for a program that a daemon starts with exec
 PACKAGE_PARENT = os.path.dirname(PACKAGE)
 DAEMON_CODE = "import sys; sys.path[0] = sys.argv[1]; from pyrte.launch.daemon import main; main()"
 
@@ -30,7 +32,8 @@ DAEMON_CODE = "import sys; sys.path[0] = sys.argv[1]; from pyrte.launch.daemon i
 class Admission:
     """A daemon's answer to a rank."""
 
-    def __init__(self, channel: Channel, welcome: dict[str, Any], fds: list[int], vpid: int) -> None:
+    def __init__(self, socket_name: str, channel: Channel, welcome: dict[str, Any], fds: list[int], vpid: int) -> None:
+        self.socket_name = socket_name
         self.channel = channel
         self.welcome = welcome
         self.fds = fds
@@ -39,32 +42,122 @@ class Admission:
         self.daemon_pid = 0  # if this process started the daemon
 
 
+class Forked:
+    """A process that a nursery has forked, and in which pyrte calls the app. It need not ever import MPI."""
+
+    current: Forked | None = None
+
+    def __init__(self, ticket: Ticket) -> None:
+        self.pid = os.getpid()
+        self.exit_status = 0
+        self.channel = _connect(ticket.socket)  # for stacks and failures, and later for the rank
+        self.channel.send(hello("forked", ticket.jobid, ticket.vpid))
+        faulthandler.enable(self.channel.socket.fileno())
+        Forked.current = self
+
+    @classmethod
+    def this_process(cls) -> Forked | None:
+        return cls.current if cls.current is not None and cls.current.pid == os.getpid() else None
+
+
 def hello(kind: str, jobid: int, vpid: int) -> tuple[Any, ...]:
     return kind, jobid, vpid, os.getpid(), CpuSet(os.sched_getaffinity(0)).mask
 
 
+def _connect(socket_name: str) -> Channel:
+    channel = channels.connect(socket_name)
+    faulthandler.register(channels.STACK_SIGNAL, channel.socket.fileno())
+    return channel
+
+
 def knock(socket_name: str, jobid: int, vpid: int) -> Admission | str:
-    """Returns the reason if the daemon turns this process away."""
+    """Returns the reason if the daemon turns this process away: "retry", or "claimed" and the rank's pid."""
+    forked = Forked.this_process()
     try:
-        channel = channels.connect(socket_name)
+        channel = _connect(socket_name) if forked is None else forked.channel
     except ConnectionRefusedError:
         return "retry"
-    faulthandler.register(channels.STACK_SIGNAL, channel.socket.fileno())
     channel.send(hello("join", jobid, vpid))
     (kind, *fields), fds = next(channel.receive(wait=True))
     if kind == "welcome":
-        return Admission(channel, fields[0], fds, vpid)
-    faulthandler.unregister(channels.STACK_SIGNAL)
-    channel.close()
+        return Admission(socket_name, channel, fields[0], fds, vpid)
+    if forked is None:
+        faulthandler.unregister(channels.STACK_SIGNAL)
+        channel.close()
     if kind == "quit":  # the job failed before it began, and the daemon has said why
         raise SystemExit(fields[0])
-    return str(fields[0]) if kind == "refused" else "retry"
+    return " ".join(map(str, fields)) if kind == "refused" else "retry"
 
 
-def by_ticket(ticket: str) -> Admission | None:
-    socket_name, jobid, vpid = ticket.split()
-    admission = knock(socket_name, int(jobid), int(vpid))
-    return admission if isinstance(admission, Admission) else None
+def tell_daemon(socket_name: str, *message: Any) -> bool:
+    """For a process that is not the rank. Returns whether the daemon has heard it."""
+    try:
+        channel = channels.connect(socket_name)
+    except ConnectionRefusedError:
+        return False
+    channel.send(message)
+    next(channel.receive(wait=True))  # the daemon closes the connection when it has acted
+    channel.close()
+    return True
+
+
+def stop_job(ticket: Ticket | None, what: str) -> NoReturn:
+    """An exception would not do: programs take any that `import MPI` raises to mean "run serially"."""
+    if ticket is None or not tell_daemon(ticket.socket, "abort", ticket.jobid, ticket.vpid, 1, what):
+        who = "this process" if ticket is None else f"rank {ticket.vpid} on {os.uname().nodename}"
+        os.write(2, os.fsencode(f"pyrte: {who} {what}\n"))
+    os._exit(1)
+
+
+def find_job(options: Options) -> Admission | None:
+    """None for a world of one."""
+    remove_tripwire()
+    try:
+        launchers.refuse_other_launcher()
+    except PyrteError as error:
+        stop_job(None, f"cannot start MPI: {error}")
+    ticket = Ticket.inherited()
+    admission = None if ticket is None else _by_ticket(ticket)
+    return admission or (by_step(options) if slurm.in_unclaimed_step() else None)
+
+
+def _by_ticket(ticket: Ticket) -> Admission | None:
+    if not ticket.is_for_this_process:
+        if ticket.state == RESERVED and ticket.size > 1:
+            tell_daemon(ticket.socket, "child_imported_mpi", ticket.jobid, ticket.vpid)
+        return None
+    if ticket.state == TAKEN:
+        why = "called exec after it had imported MPI, and cannot join the job twice: import MPI after the exec"
+    elif ticket.version != VERSION:
+        why = f"has pyrte {VERSION} in {sys.executable}, but the job was started by pyrte {ticket.version}"
+    elif isinstance(answer := knock(ticket.socket, ticket.jobid, ticket.vpid), Admission):
+        ticket.export(TAKEN)
+        return answer
+    elif answer == "retry":
+        if slurm.in_unclaimed_step():  # the ticket came along with srun's environment
+            return None
+        why = "cannot reach its daemon: the job is over, or a wrapper has left the node or its network namespace"
+    elif _descends_from(pid := int(answer.split()[1])):  # from a copy of the environment that the rank made earlier
+        return None
+    else:
+        why = (
+            f"imported MPI in two processes, {pid} and then {os.getpid()}, and only the first can be the rank. "
+            "Start one MPI program per job, and import MPI before starting a child that does"
+        )
+    if ticket.size > 1:
+        stop_job(ticket, why)
+    return None
+
+
+def _descends_from(ancestor: int) -> bool:
+    pid = os.getppid()
+    try:
+        while pid and pid != ancestor:
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                pid = int(file.read().rpartition(b")")[2].split()[1])
+    except OSError:
+        return False
+    return pid != 0
 
 
 def keep_trying(step: slurm.Step, options: Options, attempt: Callable[[], Any]) -> Any:
@@ -84,8 +177,7 @@ def keep_trying(step: slurm.Step, options: Options, attempt: Callable[[], Any]) 
 
 def take_part_in_pmi(step: slurm.Step, options: Options) -> int | None:
     """Slurm's fence needs every task. Returns PMI's descriptor if it is for the daemon that this task starts."""
-    for name in [name for name in os.environ if name.startswith(("PMI_", "PMIX_"))]:
-        del os.environ[name]  # an MPI program that the rank starts must not join the step
+    launchers.forget_launcher()
     if step.pmi_fd is None or step.node_count == 1:
         return None
     if step.starts_daemon:

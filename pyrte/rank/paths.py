@@ -96,7 +96,7 @@ class Paths:
         job = engine.find_job(name >> 32)
         if error is not None and job is not None:
             peer = engine.open_link(name)
-            if peer.link is not None and peer.link.connected:  # the peer has dialled too, and got through
+            if peer.gone or (peer.link is not None and peer.link.connected):  # it has dialled too, and got through
                 return
             if job.related:
                 self._rank.send("link_broke", name, f"has no path to {peer}: {error}")
@@ -104,7 +104,7 @@ class Paths:
                 engine.end_job(job, f"is out of reach ({error})", True)
 
     def link_broke(self, peer: engine.Peer, link: engine.Link, reason: str) -> None:
-        if peer.job.ended is not None:
+        if peer.gone:
             return
         if link.transport == "ofi" and not link.connected:
             self.failures.setdefault(peer.name, []).append(("ofi", link.interface, reason))

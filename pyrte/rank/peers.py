@@ -37,9 +37,9 @@ def meet(wire: tuple[Any, ...]) -> None:
         try:
             (memory, departures), fds = rank.request("meet", rank.map.jobid, rank.vpid, wire)
             job.crowded = memory["crowded"]
-            job.finished.update(vpid for vpid, _ in departures)
             for fd in fds:
                 os.close(fd) if rank.no_shared_memory else engine.share_memory(job, fd, memory["vpids"])
+            engine.ranks_departed(job, departures)
         except BaseException:
             engine.end_job(job, "could not be reached", True)
             raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import weakref
+from sys import _getframe
 
 from pyrte import _engine as engine
 from pyrte.version import PACKAGE
@@ -23,7 +24,7 @@ def _is_ours(filename: str) -> bool:
 
 
 def caller() -> str:
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = _getframe()
     while frame is not None and _is_ours(frame.f_code.co_filename):
         frame = frame.f_back
     return "exit" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -47,16 +48,43 @@ def without_our_frames(error: BaseException) -> BaseException:
     return error
 
 
-def report_uncaught(runtime: Runtime, error: BaseException, shown: bool) -> int:
-    """End the job over an exception, which has been `shown` already or not. Returns the exit status."""
+def _traceback_of(error: BaseException) -> str:
     import traceback
 
-    status = 130 if isinstance(error, KeyboardInterrupt) else 1
-    what = f"raised {type(error).__name__}"
-    if not shown:
-        what += ":\n" + "".join(traceback.format_exception(without_our_frames(error))).rstrip()
-    runtime.fail(status, "" if shown and runtime.map.size == 1 and runtime.parent is None else what, graceful=True)
-    return status
+    return "".join(traceback.format_exception(without_our_frames(error))).rstrip()
+
+
+def describe_uncaught(error: BaseException, shown: bool, alone: bool) -> tuple[int, str]:
+    """The exit status and the report for an exception, which has been `shown` already or not."""
+    what = f"raised {type(error).__name__}" + ("" if shown else f":\n{_traceback_of(error)}")
+    return 130 if isinstance(error, KeyboardInterrupt) else 1, "" if shown and alone else what
+
+
+def exit_status_of(end: SystemExit) -> int:
+    return end.code & 255 if isinstance(end.code, int) else int(end.code is not None)
+
+
+def while_handling() -> str:
+    """For a call that is stuck in a `finally` or `except` block: that exception is the likely cause."""
+    error = sys.exc_info()[1]
+    return "" if error is None else f", while handling {error!r}"
+
+
+def cause_of_finalize() -> tuple[str, bool]:
+    """Of the exception that is being handled, if any: a description, and whether it will end the program."""
+    error = sys.exc_info()[1]
+    if error is None or error.__traceback__ is None or (isinstance(error, SystemExit) and not exit_status_of(error)):
+        return "", False
+    import dis
+    import traceback
+
+    # An `except` block ends by dropping its exception; `finally` and `with` end by raising it again.
+    frame = error.__traceback__.tb_frame
+    ahead = (step.opname for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
+    ending = next((name for name in ahead if name in ("POP_EXCEPT", "RERAISE", "RAISE_VARARGS")), "RERAISE")
+    frames = [entry for entry in traceback.extract_tb(error.__traceback__) if not _is_ours(entry.filename)]
+    lines = traceback.format_list(frames) + traceback.format_exception_only(error)
+    return f"called Finalize while it was handling this:\n{''.join(lines).rstrip()}", ending != "POP_EXCEPT"
 
 
 def watch_for_uncaught(runtime: Runtime) -> None:
@@ -65,14 +93,17 @@ def watch_for_uncaught(runtime: Runtime) -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         fatal = runtime.admission is not None and not runtime.forked and not (hasattr(sys, "ps1") or sys.flags.inspect)
-        alone = runtime.map.size == 1 and runtime.parent is None
-        shown = not fatal or alone or previous is not sys.__excepthook__ or sys.excepthook is not hook
+        shown = not fatal or runtime.alone or previous is not sys.__excepthook__ or sys.excepthook is not hook
         if shown:
             previous(kind, error, trace)
         if fatal:
-            report_uncaught(runtime, error, shown)
+            runtime.fail(*describe_uncaught(error, shown, runtime.alone), graceful=True)
 
     sys.excepthook = hook
+
+
+def say(text: str) -> None:
+    os.write(2, os.fsencode(f"pyrte: {text}\n"))
 
 
 def flush() -> None:

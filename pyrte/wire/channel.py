@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 PACKET = 32 * 1024
 LARGEST_MESSAGE = 1 << 30
-LAST, MORE = b"\0", b"\1"  # any other packet is text, which faulthandler writes from a signal handler
+LAST, MORE = b"\0", b"\1"
+EXIT_STATUS = b"\2"  # then one byte, sent when the interpreter is gone
+# Any other packet is text, which faulthandler writes from a signal handler.
 STACK_SIGNAL = signal.SIGRTMIN + 7  # asks a rank for that text
 
 
@@ -131,7 +133,7 @@ class Channel:
                 yield ("closed",), fds
                 return
             if packet[:1] not in (LAST, MORE):
-                yield ("text", packet), fds
+                yield ("exit_status", packet[-1]) if packet[:1] == EXIT_STATUS else ("text", packet), fds
                 continue
             self._pieces += packet[1:]
             if packet[:1] == LAST:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import socket
 from functools import cached_property
 
@@ -27,11 +28,15 @@ PATIENCE = 0.3  # how long a working path waits for a better one
 
 
 class Unreachable(PyrteError):
-    """No path led to the daemon. If `gone`, its address refused, or answered as another job."""
+    """No path led to the daemon. If `gone`, its address refused, or answered as another job.
 
-    def __init__(self, text: str, gone: bool = False) -> None:
+    If `transient`, one of the two daemons was only too busy.
+    """
+
+    def __init__(self, text: str, gone: bool = False, transient: bool = False) -> None:
         super().__init__(text)
         self.gone = gone
+        self.transient = transient
 
 
 def gateway_name(daemon_id: str) -> str:
@@ -58,7 +63,7 @@ class Dialer:
 
     def call(
         self, contact: Contact, request: tuple[Any, ...], done: Callable[[Stream, Any], object],
-        failed: Callable[[Unreachable], object],
+        failed: Callable[[Unreachable], object], patient: bool = False,
     ) -> Race:  # fmt: skip
         """Make one request of another daemon of this user. `done` gets the reply, and must close the stream."""
 
@@ -67,7 +72,7 @@ class Dialer:
             stream.keep_alive(self.timeout)
             stream.run(_request(signed(request)), lambda reply: done(stream, reply))
 
-        return Race(self, contact, None, False, send, lambda error, _: error is None or failed(error))
+        return Race(self, contact, None, False, send, lambda error, _: error is None or failed(error), patient)
 
 
 def _request(data: bytes) -> Script[Any]:
@@ -76,18 +81,21 @@ def _request(data: bytes) -> Script[Any]:
 
 
 class Race:
-    """Tries every path. `won` gets the best that works; with `stripe`, one per interface of that class."""
+    """Tries every path. `won` gets the best that works; with `stripe`, one per interface of that class.
+
+    A `patient` race outlasts the timeout while a connection stands: the daemon behind it is suspended or busy.
+    """
 
     def __init__(
         self, dialer: Dialer, contact: Contact, family_key: bytes | None, stripe: bool,
         won: Callable[[Stream, str, Callable[[object], bytes]], object],
-        over: Callable[[Unreachable | None, list[tuple[str, str]]], object],
+        over: Callable[[Unreachable | None, list[tuple[str, str]]], object], patient: bool,
     ) -> None:  # fmt: skip
         self._dialer, self._contact, self._stripe, self._won, self._over = dialer, contact, stripe, won, over
         self._pending: dict[Path, Stream] = {}
         self._verified: dict[Path, tuple[Stream, bytes]] = {}
         self._errors: dict[Path, Exception] = {}
-        self._timer = dialer.loop.after(dialer.timeout, self._conclude)
+        self._timer = dialer.loop.after(dialer.timeout, self._wait_on if patient else self._conclude)
         self._starting = True
         paths = dialer.paths_to(contact, stripe)
         try:
@@ -153,6 +161,14 @@ class Race:
         if not awaited:
             self._conclude()
 
+    def _wait_on(self) -> None:
+        for path, stream in list(self._pending.items()):
+            if stream.has_written:
+                stream.keep_alive(self._dialer.timeout)
+            else:
+                stream.close()
+                self._settle(path, TimeoutError("no answer"))
+
     def _conclude(self) -> None:
         self._timer.cancel()
         best = max((path[2] for path in self._verified), default=0)
@@ -198,7 +214,11 @@ class Race:
         gone = handshake.Rejected not in kinds and any(
             kind in (ConnectionRefusedError, handshake.AnotherDaemon) for kind in kinds
         )
-        return Unreachable(f"cannot reach {contact['hostname']}: {tried}", gone)
+        transient = any(
+            isinstance(error, (EOFError, ConnectionResetError)) or getattr(error, "errno", None) == errno.EMFILE
+            for error in self._errors.values()
+        )
+        return Unreachable(f"cannot reach {contact['hostname']}: {tried}", gone, transient)
 
     def cancel(self) -> None:
         self._timer.cancel()

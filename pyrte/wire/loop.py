@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
     Action = Callable[[], object]
 
+TICK = 0.25  # the loop wakes at least this often while it has a timer
+LONGEST_TURN = 2 * TICK  # whatever a turn takes beyond this, the process spent suspended
+
 
 class Timer:
     def __init__(self, due: float, action: Action) -> None:
@@ -36,7 +39,17 @@ class Loop:
         self._sweep_at = 0
         self._signal_actions: dict[int, Callable[[int], object]] = {}
         self._signal_pipe = -1
+        self._last_seen: float | None = None  # None while the loop is not running
+        self._suspended = 0.0
         self.running = True
+
+    def now(self) -> float:
+        """The timers' clock. It stands still while the process does, so that Ctrl-Z runs no timeout out."""
+        moment = time.monotonic()
+        if self._last_seen is not None:
+            self._suspended += max(moment - self._last_seen - LONGEST_TURN, 0)
+            self._last_seen = moment
+        return moment - self._suspended
 
     def on_readable(self, fd: int, action: Action | None) -> None:
         self._watch(self._readers, fd, action)
@@ -60,7 +73,7 @@ class Loop:
             self._poller.unregister(fd)
 
     def after(self, seconds: float, action: Action) -> Timer:
-        timer = Timer(time.monotonic() + seconds, action)
+        timer = Timer(self.now() + seconds, action)
         if len(self._timers) > self._sweep_at:  # most are cancelled long before they are due
             self._timers[:] = sorted(own for own in self._timers if own.action is not None)
             self._sweep_at = 2 * len(self._timers) + 64
@@ -85,8 +98,9 @@ class Loop:
                 self._signal_actions[number](number)
 
     def run(self) -> None:
+        self._last_seen = time.monotonic()
         while self.running:
-            delay = min(max(self._timers[0].due - time.monotonic(), 0), 3600) * 1000 if self._timers else None
+            delay = min(max(self._timers[0].due - self.now(), 0), TICK) * 1000 if self._timers else None
             ready = self._poller.poll(delay)
             if self._signal_pipe >= 0:
                 self._handle_signals()  # first, since a signal explains the deaths that come with it
@@ -95,7 +109,7 @@ class Loop:
                     self._readers[fd]()
                 if events & ~select.POLLIN and fd in self._writers:
                     self._writers[fd]()
-            now = time.monotonic()
+            now = self.now()
             while self._timers and self._timers[0].due <= now:
                 action = heapq.heappop(self._timers).action
                 if action is not None:

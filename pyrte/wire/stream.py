@@ -86,11 +86,12 @@ class Stream:
         return whole
 
     def _write(self, data: bytes | memoryview) -> int:
+        if self.fds:
+            count = socket.send_fds(self.socket, [data], self.fds)
+            self._close_fds()
+        else:
+            count = self.socket.send(data, socket.MSG_NOSIGNAL)
         self.has_written = True
-        if not self.fds:
-            return self.socket.send(data, socket.MSG_NOSIGNAL)
-        count = socket.send_fds(self.socket, [data], self.fds)
-        self._close_fds()
         return count
 
     def _close_fds(self) -> None:

@@ -1,0 +1,66 @@
+# Critical sections: where the engine changes its queues and tables, no Python code runs.
+#
+# The GIL is the engine's only lock, and Python code could hand it to another thread, call back into the engine, or
+# raise. So a section keeps the GIL, holds the garbage collector off, and postpones the release of users' objects.
+# The rule is checked both ways: a frame can only be sent inside a section, and the engine's entry points refuse to
+# run inside one.
+
+cdef enum:
+    COLLECTS_ON_ALLOCATION = PY_VERSION_HEX < 0x030c0000  # later versions collect only between bytecodes
+
+cdef int critical_depth = 0
+cdef bint collector_was_enabled = False
+cdef list graveyard = []
+
+
+cdef inline void enter_critical() noexcept:
+    global critical_depth, collector_was_enabled
+    if COLLECTS_ON_ALLOCATION and not critical_depth:
+        collector_was_enabled = PyGC_Disable()
+    critical_depth += 1
+
+
+cdef inline void leave_critical() noexcept:
+    """Finalizers may run here, so the caller's state must be consistent."""
+    global critical_depth
+    critical_depth -= 1
+    if not critical_depth:
+        if COLLECTS_ON_ALLOCATION and collector_was_enabled:
+            PyGC_Enable()
+        if graveyard:
+            empty_graveyard()
+
+
+cdef inline void bury(obj) noexcept:
+    """Call before dropping what may hold a user's object, so that its finalizer waits for the section's end."""
+    if critical_depth and obj is not None:
+        graveyard.append(obj)
+
+
+cdef void empty_graveyard() noexcept:
+    while graveyard and not runtime_depth:
+        graveyard.pop()
+
+
+cdef inline int require_critical(bint inside) except -1:
+    if (critical_depth > 0) != inside:
+        raise SystemError(f"a bug in pyrte: this must happen {'inside' if inside else 'outside'} a critical section")
+    return 0
+
+
+def in_critical_section():
+    """For tests, which ask wherever Python code can be made to run."""
+    return critical_depth > 0
+
+
+def require_gil():
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise PyrteError("pyrte needs the GIL, which was forced off: unset PYTHON_GIL, and leave out -X gil=0")
+
+
+cdef list new_list():
+    """An empty list, made without a chance for finalizers to run."""
+    enter_critical()
+    cdef list result = []
+    leave_critical()
+    return result

@@ -1,0 +1,52 @@
+"""What every interpreter that a pyrte job starts does first. It may be another Python, which cannot import pyrte.
+
+Two ways lead here: sitecustomize.py by PYTHONPATH, and pyrte.pth where pyrte is installed, which also works behind a
+wrapper that sets PYTHONPATH and under `python -I`. If neither does, the real mpi4py stumbles over the tripwire.
+"""
+
+import os
+import sys
+
+SITE = os.path.dirname(os.path.abspath(__file__))
+# mpi4py converts this variable to a number when it is imported, and its error quotes the text.
+TRIPWIRE = "MPI4PY_PICKLE_THRESHOLD"
+TRIPWIRE_TEXT = (
+    "pyrte is not active in this Python, so each rank would be a world of one. "
+    "Install pyrte for it, or keep the PYTHONPATH that pyrte has set"
+)
+
+
+def remove_tripwire() -> None:
+    if os.environ.get(TRIPWIRE) == TRIPWIRE_TEXT:
+        del os.environ[TRIPWIRE]
+
+
+class Refusal:
+    """Ends a process that would be a rank when it imports MPI. An ImportError would be taken for "run serially"."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "mpi4py.MPI":
+            advice = "Install pyrte for it, and start the job with that Python."
+            os.write(2, os.fsencode(f"pyrte: {sys.executable} cannot be a rank: {self.reason}. {advice}\n"))
+            os._exit(1)
+
+
+def install() -> None:
+    if any(name in os.environ for name in ("PMI_FD", "PMI_PORT", "PMIX_RANK")):
+        remove_tripwire()  # a rank has started a real MPI launcher, whose processes need the real mpi4py
+        return
+    sys.path.append(SITE[: -len("/pyrte/compat/site")])  # pyrte need not be installed
+    try:
+        from pyrte import compat
+    except (ImportError, SyntaxError):
+        remove_tripwire()
+        size, state = os.environ.get("PYRTE_TICKET", "").split()[3:5] or ("1", "")
+        if size != "1" and state == "open":
+            sys.meta_path.insert(0, Refusal("pyrte was not built for this Python"))
+    else:
+        compat.install_at_start_up()
+    finally:
+        sys.path.pop()
