@@ -44,7 +44,7 @@ cdef inline object retire(Request request, Operation operation, Status status, b
     if type(request._state) is Persistent:
         (<Persistent>request._state).active = None
     else:
-        request._state = None
+        request.release()
     operation.check()
     cdef Data data = operation.data
     operation.data = None  # a copy of the handle must not keep the buffer locked
