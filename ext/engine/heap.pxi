@@ -113,7 +113,7 @@ def map_block(Job job, uint64_t offset, size_t size):
 cdef dict allocations = {}  # by address: they live until Free_mem, even if only the address is kept
 
 
-def Alloc_mem(Py_ssize_t size, info=None):
+def Alloc_mem(int64_t size, info=None):
     """Memory that the node's other ranks can map, so that a message from it takes one plain copy."""
     cdef Data data
     if size < 0:
