@@ -1,3 +1,4 @@
+# cython: embedsignature.format=clinic
 """The data plane: from a user's call through matching to a ring or a socket, in one translation unit.
 
 The GIL is the engine's lock. Code that reads a transport (`draining` is set) therefore never runs
@@ -5,6 +6,7 @@ Python code, which could switch threads or call back in. Whatever needs more bec
 """
 
 include "engine/system.pxi"
+include "engine/integers.pxi"
 include "engine/handle.pxi"
 
 # What is sent
@@ -14,6 +16,7 @@ include "engine/typemap.pxi"
 include "engine/arrays.pxi"
 include "engine/bufferspec.pxi"
 include "engine/rawbuffer.pxi"
+include "engine/bounds.pxi"
 include "engine/encoder.pxi"
 include "engine/decoder.pxi"
 include "engine/pickling.pxi"
@@ -49,6 +52,7 @@ include "engine/collectives.pxi"
 include "engine/agreement.pxi"
 
 # What users hold
+include "engine/defaults.pxi"
 include "engine/datatype.pxi"
 include "engine/group.pxi"
 include "engine/grid.pxi"

@@ -24,8 +24,11 @@ class MPIError(RuntimeError):
     """An MPI error: a code, as in mpi4py, and a text that says what went wrong."""
 
     def __init__(self, ierr: int = error_classes.SUCCESS, text: str | None = None) -> None:
+        if isinstance(ierr, (str, bytes)):
+            raise TypeError(f"expected an error code, found {ierr!r}")
+        ierr = int(ierr)
         super().__init__(ierr) if text is None else super().__init__(ierr, text)
-        self.error_code = ierr if ierr >= 0 else error_classes.ERR_UNKNOWN
+        self._code = ierr if ierr >= 0 else error_classes.ERR_UNKNOWN
         self._text = text
 
     def Get_error_code(self) -> int:
@@ -37,6 +40,10 @@ class MPIError(RuntimeError):
     def Get_error_string(self) -> str:
         general = error_classes.texts.get(self.error_code, "unknown error")
         return general if self._text is None else f"{general}: {self._text}"
+
+    @property
+    def error_code(self) -> int:
+        return self._code
 
     error_class = property(Get_error_class)
     error_string = property(Get_error_string)

@@ -1,5 +1,7 @@
 """Derived datatypes against NumPy's indexing, and reductions against NumPy's arithmetic."""
 
+import array
+import ctypes
 import struct
 
 import numpy as np
@@ -99,6 +101,33 @@ def test_a_view_may_mark_the_start_of_a_column():
     assert (column == grid[:, 2]).all()
     with pytest.raises(ValueError, match="do not fit"):
         comm.Send([grid[1, 2:], 1, MPI.DOUBLE.Create_vector(4, 1, 5).Commit()], 0)
+
+
+def test_items_may_overrun_a_view_but_not_the_memory_behind_it():
+    memory, every_other = bytearray(range(12)), MPI.BYTE.Create_vector(3, 1, 2).Commit()
+    owned = (ctypes.c_char * 4 * 3).from_buffer_copy(memory)
+    for view_from in (
+        lambda start: memoryview(memory)[start : start + 1],
+        lambda start: memoryview(array.array("B", memory))[start:start],
+        lambda start: MPI.buffer(memory)[start : start + 1],
+        lambda start: np.frombuffer(MPI.buffer(np.array(memory)), "u1", 1, start),
+        lambda start: ctypes.c_char.from_buffer(memory, start),
+        lambda start: owned[start // 4],
+    ):
+        comm.Sendrecv([view_from(4), 1, every_other], 0, 0, received := bytearray(3))
+        assert list(received) == [4, 6, 8]
+        for spec in ([1, every_other], [5, MPI.BYTE]):
+            with pytest.raises(ValueError, match="do not fit"):
+                comm.Send([view_from(8), *spec], 0)
+
+
+def test_items_may_overrun_memory_of_unknown_size():
+    memory = np.arange(6, dtype="u1")
+    for start in (MPI.buffer.fromaddress(memory.ctypes.data, 0), ctypes.c_char.from_address(memory.ctypes.data)):
+        comm.Sendrecv([start, 1, MPI.BYTE.Create_vector(3, 1, 2).Commit()], 0, 0, received := bytearray(3))
+        assert list(received) == [0, 2, 4]
+        with pytest.raises(ValueError, match="do not fit"):
+            comm.Send([start, 2**62, MPI.INT], 0)
 
 
 def test_external32_is_big_endian():

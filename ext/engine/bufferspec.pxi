@@ -71,7 +71,7 @@ cdef class Buffer(Data):
     cdef int select(self, Py_ssize_t count, Py_ssize_t offset, Data memory) except -1:
         """Narrow to `count` items that start `offset` bytes into `memory`."""
         cdef Layout layout = self.layout
-        cdef Py_ssize_t last = (count - 1) * layout.extent
+        cdef Span reach
         if count < 0:
             raise MPIError(errors.ERR_COUNT, f"the count is {count}")
         if not layout.prepared:
@@ -80,15 +80,14 @@ cdef class Buffer(Data):
             if memory.address == NULL:
                 if layout.true_lb + offset < 4096:  # BOTTOM goes with absolute addresses
                     raise ValueError(f"{count} items were asked of an empty buffer")
-            elif memory.size and (
-                count > (<Py_ssize_t>1 << 62) // max(layout.size, layout.extent, -layout.extent)
-                or offset + max(last, 0) + layout.true_lb + layout.true_extent > <Py_ssize_t>memory.size
-                or offset + min(last, 0) + layout.true_lb < 0
-            ) and reaches_outside(memory, layout, offset, count):
-                raise ValueError(f"{count} items of {layout.extent} bytes from byte {offset} "
-                                 f"do not fit in a buffer of {memory.size} bytes")
-            elif not memory.size and layout.dense:
-                raise ValueError(f"{count} items were asked of an empty buffer")
+            else:
+                reach = layout.reach(memory.address + offset, count)
+                if count > (<Py_ssize_t>1 << 62) // max(layout.size, layout.extent, -layout.extent) or (
+                    (reach.address < memory.address or reach.address + reach.size > memory.address + memory.size)
+                    and leaves_memory(memory, reach)
+                ):
+                    raise ValueError(f"{count} items of {layout.extent} bytes from byte {offset} "
+                                     f"do not fit in a buffer of {memory.size} bytes")
         self.items = self.address = memory.address + offset
         self.size = count * layout.size
         if not layout.dense:
@@ -108,21 +107,6 @@ cdef class Buffer(Data):
         if blocks > 1 and size // extent % blocks:
             raise ValueError(f"cannot infer a count: {size // extent} items do not divide among {blocks} ranks")
         return size // extent // blocks
-
-
-cdef bint reaches_outside(Data memory, Layout layout, Py_ssize_t offset, Py_ssize_t count) except -1:
-    """Whether items that overrun a buffer also leave the array that it is a view of.
-
-    Programs name a column as `[grid[0, 1:], 1, column_type]`, where the buffer only marks the start.
-    """
-    cdef Buffer whole = <Buffer>memory
-    array = memory.owner if memory.owner is not None else whole.view.obj
-    if not find_numpy() or not isinstance(array, ndarray) or not isinstance(array.base, ndarray):
-        return True
-    base = array.base
-    start = <uintptr_t>memory.address + offset + layout.true_lb - <object><uintptr_t>(<ArrayFields*><void*>base).data
-    last = (<object>count - 1) * layout.extent
-    return start + min(last, 0) < 0 or start + max(last, 0) + layout.true_extent > base.nbytes
 
 
 cdef Layout layout_of_format(const char* format, Py_ssize_t itemsize):
@@ -193,16 +177,10 @@ cdef Buffer locate_items(spec, bint writable, Py_ssize_t blocks):
     ):
         return data  # a whole number of dense items: spare the division
     if displacement != <PyObject*>None:
-        offset = as_index(<object>displacement) * data.layout.extent
+        offset = bytes_in(as_index(<object>displacement), data.layout.extent)
     items = data.items_from(offset, blocks) if count == <PyObject*>None else as_index(<object>count)
     data.select(items * blocks, offset, data)
     return data
-
-
-cdef inline Py_ssize_t as_index(number) except? -1:
-    if not PyIndex_Check(number):
-        raise TypeError(f"expected an integer count or displacement, found {type(number).__name__}")
-    return number
 
 
 cdef Buffer block_of(Buffer whole, Layout layout, Py_ssize_t count, Py_ssize_t offset):
@@ -242,10 +220,10 @@ cdef list parse_blocks(spec, bint writable, Py_ssize_t blocks):
     elif displacements is not None:
         displacements = per_rank(displacements, blocks, "displacements")
     for i in range(blocks):
-        count = int(counts[i])  # mpi4py takes the floats of np.zeros(size) here
+        count = integer(counts[i])  # programs for older versions of mpi4py give the floats of np.zeros(size)
         if displacements is not None:
-            position = int(displacements[i])
-        result.append(block_of(whole, whole.layout, count, position * extent))
+            position = integer(displacements[i])
+        result.append(block_of(whole, whole.layout, count, bytes_in(position, extent)))
         position += count
     return result
 
@@ -273,7 +251,7 @@ cdef Data raw_memory(obj, bint writable):
     return data
 
 
-def pack(items, datatype, packed, Py_ssize_t position, bint unpack):
+def pack(items, datatype, packed, int64_t position, bint unpack):
     """Copy all of `items` to or from `packed[position:]`, and return the position after them."""
     cdef Buffer data = parse_buffer((items, datatype), unpack)
     cdef Data stream = raw_memory(packed, not unpack)

@@ -8,21 +8,6 @@ def define_datatype_class(cls):
     datatype_class = cls
 
 
-def integers(values, length=None, what=""):
-    return integer_list(values, -1 if length is None else length, what)
-
-
-cdef list integer_list(values, Py_ssize_t length=-1, what=""):
-    cdef list result = values.tolist() if type(values) is ndarray and values.ndim == 1 else list(values)
-    cdef Py_ssize_t i
-    for i in range(len(result)):
-        if not PyLong_CheckExact(<object>items_of(result)[i]):
-            result[i] = PyNumber_Index(result[i])
-    if length >= 0 and len(result) != length:
-        raise ValueError(f"expected {length} {what}, found {len(result)}")
-    return result
-
-
 cdef inline TypeMap made_by(str combiner, TypeMap base, tuple arguments, Py_ssize_t parts=1):
     cdef TypeMap result = TypeMap.__new__(TypeMap)
     result.combiner, result.base, result.arguments = combiner, base, arguments
@@ -55,12 +40,12 @@ cdef class TypeHandle(Handle):
         return handle_of(cls, state)
 
     def Create_contiguous(self, count):
-        cdef TypeMap result = made_by("CONTIGUOUS", self.live(), (PyNumber_Index(count),))
+        cdef TypeMap result = made_by("CONTIGUOUS", self.live(), (integer(count),))
         result.add(result.base, result.arguments[0], 0, 1, 0)
         return handle_of(type(self), result)
 
     cdef object vector(self, str combiner, Py_ssize_t unit, count, blocklength, stride):
-        count, blocklength, stride = PyNumber_Index(count), PyNumber_Index(blocklength), PyNumber_Index(stride)
+        count, blocklength, stride = integer(count), integer(blocklength), integer(stride)
         cdef TypeMap result = made_by(combiner, self.live(), (count, blocklength, stride))
         result.add(result.base, blocklength, 0, count, bytes_in(stride, unit))
         return handle_of(type(self), result)
@@ -74,7 +59,7 @@ cdef class TypeHandle(Handle):
     cdef object indexed(self, str combiner, Py_ssize_t unit, lengths, displacements, bint alike):
         cdef list starts = integer_list(displacements)
         cdef Py_ssize_t i
-        lengths = PyNumber_Index(lengths) if alike else integer_list(lengths, len(starts), "block lengths")
+        lengths = integer(lengths) if alike else integer_list(lengths, len(starts), "block lengths")
         cdef TypeMap result = made_by(combiner, self.live(), (lengths, starts), len(starts))
         for i in range(len(starts)):
             result.add(result.base, lengths if alike else (<list>lengths)[i], bytes_in(starts[i], unit), 1, 0)
@@ -104,14 +89,14 @@ cdef class TypeHandle(Handle):
         result.pad()
         return handle_of(cls, result)
 
-    def Create_subarray(self, sizes, subsizes, starts, order=<int>ORDER_C):
+    def Create_subarray(self, sizes, subsizes, starts, int order=ORDER_C):
         cdef list whole = integer_list(sizes)
         cdef list parts = integer_list(subsizes, len(whole), "subsizes")
         cdef list firsts = integer_list(starts, len(whole), "starts")
         cdef TypeMap inner = self.live(), outer
         cdef Py_ssize_t i, axis, size, part, first
         for i in range(len(whole)):
-            axis = len(whole) - 1 - i if order == <int>ORDER_C else i
+            axis = len(whole) - 1 - i if order == ORDER_C else i
             size, part, first = whole[axis], parts[axis], firsts[axis]
             if not (0 <= first <= size and 0 <= part <= size - first):
                 raise MPIError(errors.ERR_ARG, f"a subarray of {parts} from {firsts} does not lie in {whole}")
@@ -126,7 +111,7 @@ cdef class TypeHandle(Handle):
         return handle_of(type(self), inner)
 
     def Create_resized(self, lb, extent):
-        cdef TypeMap result = made_by("RESIZED", self.live(), (PyNumber_Index(lb), PyNumber_Index(extent)))
+        cdef TypeMap result = made_by("RESIZED", self.live(), (integer(lb), integer(extent)))
         result.add(result.base, 1, 0, 1, 0)
         result.resize(result.arguments[0], result.arguments[1])
         return handle_of(type(self), result)

@@ -34,7 +34,11 @@ cdef list filtered(Members members, others, bint among):
 
 
 cdef list ranks_in(ranges):
-    return [rank for first, last, step in ranges for rank in range(first, last + (1 if step > 0 else -1), step)]
+    cdef int first, last, step
+    cdef list ranks = []
+    for first, last, step in ranges:
+        ranks += range(first, <int64_t>last + (1 if step > 0 else -1), step)
+    return ranks
 
 
 @cython.no_gc

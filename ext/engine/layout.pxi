@@ -89,6 +89,11 @@ cdef class Layout:
             if run > last:
                 items, run = items + self.extent, self.table
 
+    cdef inline Span reach(self, char* items, Py_ssize_t count) noexcept:
+        """From the first to the last byte of one or more items."""
+        cdef Py_ssize_t last = (count - 1) * self.extent
+        return Span(items + self.true_lb + min(last, 0), max(last, -last) + self.true_extent)
+
     cdef Run* run_around(self, Py_ssize_t position) noexcept:
         cdef Py_ssize_t middle, low = 0, high = self.table_size - 1
         while low < high:
@@ -185,7 +190,7 @@ cdef Layout layout_of(datatype):
         return layout
     if not isinstance(datatype, str):
         raise TypeError(f"expected a datatype or a type code, found {type(datatype).__name__}")
-    return layout_of_code(datatype)
+    return layout_of_code(str(datatype))
 
 
 cdef Layout layout_of_code(str code):

@@ -23,7 +23,7 @@ cdef class buffer:
         return 0
 
     @staticmethod
-    def allocate(Py_ssize_t nbytes, bint clear=False):
+    def allocate(int64_t nbytes, bint clear=False):
         if nbytes < 0:
             raise ValueError(f"cannot allocate {nbytes} bytes")
         cdef Data data = new_data(nbytes)
@@ -39,10 +39,10 @@ cdef class buffer:
         return result
 
     @staticmethod
-    def fromaddress(uintptr_t address, Py_ssize_t nbytes, bint readonly=False):
+    def fromaddress(uintptr_t address, int64_t nbytes, bint readonly=False):
         if nbytes < 0 or (nbytes and not address):
             raise ValueError(f"there are no {nbytes} bytes at address {address}")
-        return buffer_over(borrow(<char*>address, nbytes, None), None, readonly)
+        return buffer_over(borrow(<char*>address, nbytes, UNKNOWN_OWNER), None, readonly)
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         # The view holds the memory itself, so that release() cannot pull it away from an array.
@@ -67,8 +67,8 @@ cdef class buffer:
     def itemsize(self):
         return 1
 
-    def cast(self, *args, **kwargs):
-        return memoryview(self).cast(*args, **kwargs)
+    def cast(self, format, shape=None):
+        return memoryview(self).cast(format) if shape is None or shape is ... else memoryview(self).cast(format, shape)
 
     def tobytes(self, order=None):
         return PyBytes_FromStringAndSize(self.data.address, self.data.size)

@@ -3,9 +3,10 @@
 cdef class Status:
     """What a receive or a probe found."""
 
-    cdef public int source, tag, error  # in this order for tomemory()
+    # tomemory() shows these as six integers, in this order.
+    cdef public int source, tag, error
     cdef public bint cancelled
-    cdef public Py_ssize_t count  # bytes
+    cdef public int64_t count  # bytes
 
     def __cinit__(self, Status status=None, *args, **kwargs):
         self.source, self.tag = ANY_SOURCE, ANY_TAG
@@ -61,10 +62,21 @@ cdef class Status:
         return layout_of(datatype).elements_in(self.count)
 
     def Set_elements(self, datatype, count):
-        self.count = layout_of(datatype).size_of_elements(count)
+        self.count = layout_of(datatype).size_of_elements(integer(count))
 
     def tomemory(self):
-        return memoryview(borrow(<char*>&self.source, 3 * sizeof(int), self)).cast("i")
+        return memoryview(borrow(<char*>&self.source, 4 * sizeof(int) + sizeof(int64_t), self)).cast("i")
+
+    def py2f(self):
+        return self.tomemory().tolist()
+
+    @classmethod
+    def f2py(cls, arg):
+        cdef Status status = Status.__new__(cls)
+        memory = status.tomemory()
+        for index, value in enumerate(integer_list(arg, len(memory), "integers")):
+            memory[index] = value
+        return status
 
 
 cdef inline void set_status(Status status, int source, int tag, size_t size) noexcept:

@@ -31,7 +31,7 @@ cdef class WindowMemory:
         cdef Py_ssize_t start = bytes_in(as_index(target[0] if listed else target or 0), unit)
         if not 0 <= start <= whole.size:
             raise ValueError(f"byte {start} lies outside rank {rank}'s window of {whole.size} bytes")
-        place = whole.slice(start, whole.size - start)
+        place = borrow(whole.address + start, whole.size - start, None)  # with no owner, items cannot reach beyond it
         if listed and len(target) > 1:
             place = parse_buffer([place, *target[1:]], outward)
         elif own.size <= place.size:
@@ -76,16 +76,16 @@ cdef class WindowHandle(Handle):
         self.memory()
         shared_fence()
 
-    def Flush(self, rank):
+    def Flush(self, int rank):
         self.memory()
         shared_fence()
 
-    def Fence(self, assertion=0):
+    def Fence(self, int assertion=0):
         cdef Communicator comm = self.memory().comm
         shared_fence()
         barrier(comm.blocking())
 
-    def Lock(self, int rank, int lock_type=<int>LOCK_EXCLUSIVE, int assertion=0):
+    def Lock(self, int rank, int lock_type=LOCK_EXCLUSIVE, int assertion=0):
         cdef WindowMemory memory = self.memory()
         cdef Condition subject
         cdef Waiter waiter

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 
 from pyrte import error_classes
+from pyrte._engine import integer
+from pyrte.api.arguments import text
 from pyrte.api.constants import KEYVAL_INVALID, MAX_OBJECT_NAME
 from pyrte.errors import MPIError
 
@@ -74,21 +76,25 @@ class Attributed:
 
     @classmethod
     def Free_keyval(cls, keyval: int) -> int:
+        keyval = integer(keyval)
         _known(keyval)
         del _keyvals[keyval]
         return KEYVAL_INVALID
 
     def Get_attr(self, keyval: int) -> Any:
+        keyval = integer(keyval)
         if keyval == KEYVAL_INVALID:
             _known(keyval)
         return self._live().attributes.get(keyval, (None, None))[1]
 
     def Set_attr(self, keyval: int, attrval: Any) -> None:
+        keyval = integer(keyval)
         entry = _known(keyval), attrval
         self.Delete_attr(keyval)
         self._live().attributes[keyval] = entry
 
     def Delete_attr(self, keyval: int) -> None:
+        keyval = integer(keyval)
         if keyval in self._live().attributes:
             known, value = self._live().attributes.pop(keyval)
             if known.delete is not None:
@@ -109,7 +115,7 @@ class Attributed:
         return f"MPI_{self._kind.upper()}_NULL" if self._state is None else str(self._state.name)
 
     def Set_name(self, name: str) -> None:
-        self._live().name = name[: MAX_OBJECT_NAME - 1]
+        self._live().name = text(name)[: MAX_OBJECT_NAME - 1]
 
     name = property(Get_name, Set_name)
 

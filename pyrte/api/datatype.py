@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pyrte import _engine as engine
 from pyrte import error_classes
-from pyrte._engine import TypeMap, integers
+from pyrte._engine import TypeMap, integer, integers
 from pyrte.api import constants
 from pyrte.api.attributes import Attributed
 from pyrte.api.constants import DISTRIBUTE_BLOCK, DISTRIBUTE_DFLT_DARG, DISTRIBUTE_NONE, ORDER_C
@@ -62,7 +62,7 @@ class Datatype(engine.TypeHandle, Attributed):
         self, size: int, rank: int, gsizes: Sequence[int], distribs: Sequence[int], dargs: Sequence[int],
         psizes: Sequence[int], order: int = ORDER_C,
     ) -> Datatype:  # fmt: skip
-        gsizes = integers(gsizes)
+        size, rank, gsizes, order = integer(size), integer(rank), integers(gsizes), integer(order)
         distribs, dargs, psizes = (
             integers(values, len(gsizes), "values per dimension") for values in (distribs, dargs, psizes)
         )
@@ -101,22 +101,26 @@ class Datatype(engine.TypeHandle, Attributed):
 
     @classmethod
     def Create_f90_integer(cls, r: int) -> Datatype:
+        r = integer(r)
         return cls._fortran(
             "F90_INTEGER", [(r <= most, f"INTEGER{size}") for most, size in ((2, 1), (4, 2), (9, 4), (18, 8))], r=r
         )
 
     @classmethod
     def Create_f90_real(cls, p: int, r: int) -> Datatype:
+        p, r = integer(p), integer(r)
         return cls._fortran("F90_REAL", [(p <= 6 and r <= 37, "REAL4"), (p <= 15 and r <= 307, "REAL8")], p=p, r=r)
 
     @classmethod
     def Create_f90_complex(cls, p: int, r: int) -> Datatype:
+        p, r = integer(p), integer(r)
         return cls._fortran(
             "F90_COMPLEX", [(p <= 6 and r <= 37, "COMPLEX8"), (p <= 15 and r <= 307, "COMPLEX16")], p=p, r=r
         )
 
     @classmethod
     def Match_size(cls, typeclass: int, size: int) -> Datatype:
+        typeclass, size = integer(typeclass), integer(size)
         kind = next(
             (
                 kind
@@ -178,22 +182,22 @@ class Datatype(engine.TypeHandle, Attributed):
         return engine.pack(outbuf, self, inbuf, position, True)
 
     def Pack_size(self, count: int, comm: Any) -> int:
-        return count * self._live().size
+        return integer(count) * self._live().size
 
     def Pack_external(self, datarep: str, inbuf: Any, outbuf: Any, position: int) -> int:
         from pyrte.api import external32
 
-        return external32.pack(datarep, self, inbuf, outbuf, position)
+        return external32.pack(datarep, self, inbuf, outbuf, integer(position))
 
     def Unpack_external(self, datarep: str, inbuf: Any, position: int, outbuf: Any) -> int:
         from pyrte.api import external32
 
-        return external32.unpack(datarep, self, inbuf, position, outbuf)
+        return external32.unpack(datarep, self, inbuf, integer(position), outbuf)
 
     def Pack_external_size(self, datarep: str, count: int) -> int:
         from pyrte.api import external32
 
-        return count * external32.size_of(datarep, self._live())
+        return integer(count) * external32.size_of(datarep, self._live())
 
     def _basic(self) -> TypeMap | None:
         state = self._state

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from pyrte import error_classes as codes
-from pyrte._engine import Handle
+from pyrte._engine import Handle, integer
+from pyrte.api.arguments import text
 from pyrte.api.attributes import constant, state_of
 from pyrte.errors import MPIError
 from pyrte.rank import runtime
@@ -58,7 +59,7 @@ class Guarded:
         self._live().reaction = state_of(errhandler, codes.ERR_ARG)
 
     def Call_errhandler(self, errorcode: int) -> None:
-        self._live().reaction.react(self, MPIError(errorcode))
+        self._live().reaction.react(self, MPIError(integer(errorcode)))
 
 
 def last_used_code() -> int:
@@ -66,11 +67,11 @@ def last_used_code() -> int:
 
 
 def Get_error_class(errorcode: int) -> int:
-    return MPIError(errorcode).Get_error_class()
+    return MPIError(integer(errorcode)).Get_error_class()
 
 
 def Get_error_string(errorcode: int) -> str:
-    return MPIError(errorcode).Get_error_string()
+    return MPIError(integer(errorcode)).Get_error_string()
 
 
 def Add_error_class() -> int:
@@ -79,18 +80,19 @@ def Add_error_class() -> int:
 
 def Add_error_code(errorclass: int) -> int:
     code = last_used_code() + 1
-    codes.class_of[code], codes.texts[code] = errorclass, ""
+    codes.class_of[code], codes.texts[code] = integer(errorclass), ""
     return code
 
 
 def _added(code: int) -> int:
+    code = integer(code)
     if code <= codes.ERR_LASTCODE or code not in codes.class_of:
         raise MPIError(codes.ERR_ARG, f"{code} is not an error code that this program added")
     return code
 
 
 def Add_error_string(errorcode: int, string: str) -> None:
-    codes.texts[_added(errorcode)] = string
+    codes.texts[_added(errorcode)] = text(string)
 
 
 def Remove_error_string(errorcode: int) -> None:
@@ -98,9 +100,11 @@ def Remove_error_string(errorcode: int) -> None:
 
 
 def Remove_error_code(errorcode: int) -> None:
-    if codes.texts[_added(errorcode)] or any(code != errorcode == own for code, own in codes.class_of.items()):
+    errorcode = _added(errorcode)
+    if codes.texts[errorcode] or any(code != errorcode == own for code, own in codes.class_of.items()):
         raise MPIError(codes.ERR_OTHER, f"{errorcode} still has a string or codes of its own")
     del codes.class_of[errorcode], codes.texts[errorcode]
 
 
-Remove_error_class = Remove_error_code
+def Remove_error_class(errorclass: int) -> None:
+    Remove_error_code(errorclass)

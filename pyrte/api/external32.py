@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyrte import _engine as engine
 from pyrte import error_classes
+from pyrte.api.arguments import text
 from pyrte.errors import MPIError
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ _X87 = os.uname().machine == "x86_64"
 
 
 def size_of(datarep: str, layout: TypeMap) -> int:
-    if datarep != "external32":
+    if text(datarep) != "external32":
         raise MPIError(error_classes.ERR_UNSUPPORTED_DATAREP, f'expected "external32", found "{datarep}"')
     return sum(_NARROWER.get(element.name, element.size) * count for element, count in layout.signature())
 

@@ -6,7 +6,8 @@ import os
 import sys
 
 from pyrte import error_classes
-from pyrte._engine import Handle
+from pyrte._engine import Handle, integer
+from pyrte.api.arguments import text
 from pyrte.api.attributes import constant, state_of
 from pyrte.api.constants import MAX_INFO_KEY
 from pyrte.errors import MPIError
@@ -33,7 +34,8 @@ class Info(Handle):
 
     @classmethod
     def Create_env(cls, args: Sequence[str] | None = None) -> Info:
-        command, *arguments = ([args] if isinstance(args, str) else args) or sys.orig_argv or [sys.executable]
+        words = [args] if isinstance(args, (str, bytes)) else args
+        command, *arguments = map(text, words or sys.orig_argv or [sys.executable])
         return cls.Create({"command": command, "argv": " ".join(arguments), "wdir": os.getcwd()})
 
     def _live(self) -> dict[str, str]:
@@ -55,23 +57,23 @@ class Info(Handle):
         return self._of(dict(self._live()))
 
     def Get(self, key: str) -> str | None:
-        return self._live().get(key)
+        return self._live().get(text(key))
 
     def Set(self, key: str, value: str) -> None:
-        if not isinstance(key, str) or not isinstance(value, str):
-            raise TypeError(f"an Info holds strings, found {key!r}: {value!r}")
+        key, value = text(key), text(value)
         if not 0 < len(key) <= MAX_INFO_KEY:
             raise MPIError(error_classes.ERR_INFO_KEY, f"a key has 1 to {MAX_INFO_KEY} characters")
         self._live()[key] = value
 
     def Delete(self, key: str) -> None:
-        if self._live().pop(key, None) is None:
+        if self._live().pop(text(key), None) is None:
             raise MPIError(error_classes.ERR_INFO_NOKEY, repr(key))
 
     def Get_nkeys(self) -> int:
         return len(self._live())
 
     def Get_nthkey(self, n: int) -> str:
+        n = integer(n)
         if not 0 <= n < self.Get_nkeys():
             raise MPIError(error_classes.ERR_ARG, f"there is no key number {n}")
         return self.keys()[n]
@@ -82,18 +84,18 @@ class Info(Handle):
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
-    def __contains__(self, key: object) -> bool:
-        return key in (self._state or ())
+    def __contains__(self, key: str) -> bool:
+        return self._state is not None and text(key) in self._state
 
     def __getitem__(self, key: str) -> str:
-        return self._entries(key)[key]
+        return self._entries(key)[text(key)]
 
     def __setitem__(self, key: str, value: str) -> None:
         self._entries(key)
         self.Set(key, value)
 
     def __delitem__(self, key: str) -> None:
-        del self._entries(key)[key]
+        del self._entries(key)[text(key)]
 
     def get(self, key: str, default: str | None = None) -> str | None:
         return self[key] if key in self else default
@@ -113,7 +115,7 @@ class Info(Handle):
             self.Set(key, value)
 
     def pop(self, key: str, *default: Any) -> Any:
-        return (self._state or {}).pop(key, *default)
+        return (self._state or {}).pop(text(key) if self else key, *default)
 
     def popitem(self) -> tuple[str, str]:
         return self._entries().popitem()

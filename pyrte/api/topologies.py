@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import operator
 
 from pyrte import error_classes
-from pyrte._engine import Communicator, Grid, Members, integers
+from pyrte._engine import Communicator, Grid, Members, integer, integers
 from pyrte.api import constants
+from pyrte.api.arguments import is_sequence
 from pyrte.api.comm import Intracomm
 from pyrte.api.context import collect
 from pyrte.errors import MPIError
@@ -51,6 +53,7 @@ class Topocomm(Intracomm):
         return self._live().topology
 
     def _checked(self, rank: int) -> int:
+        rank = integer(rank)
         if not 0 <= rank < self.size:
             raise self._live().error(error_classes.ERR_RANK, f"there is no rank {rank} among {self.size}")
         return rank
@@ -186,7 +189,8 @@ def create_distributed(comm: Intracomm, sources: Any, degrees: Any, targets: Any
 
 def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
     """Fill the zeros of `dims` with factors of `nnodes` that are as equal as possible, largest first."""
-    sizes = integers(dims) if hasattr(dims, "__len__") else [0] * dims  # type: ignore[arg-type]
+    nnodes = integer(nnodes)
+    sizes = integers(dims) if is_sequence(dims) else [0] * operator.index(dims)  # type: ignore[arg-type]
     fixed, free = math.prod(size for size in sizes if size), sizes.count(0)
     if nnodes < 1 or min(sizes, default=0) < 0 or nnodes % fixed or (not free and fixed != nnodes):
         raise MPIError(error_classes.ERR_DIMS, f"{nnodes} ranks do not make a grid of {sizes}")

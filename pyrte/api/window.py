@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pyrte import _engine as engine
 from pyrte import error_classes
+from pyrte._engine import integer
 from pyrte.api import constants
 from pyrte.api.attributes import Attributed, constant, state_of
 from pyrte.api.comm import COMM_SELF, Intracomm
@@ -45,7 +46,7 @@ class Win(engine.WindowHandle, Attributed, Guarded):
     def Allocate_shared(cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF) -> Win:
         parent, rank = comm._live(), runtime.current()
         state = parent.child(parent.next_id(), parent.local)
-        shapes = collect(state.bare(), (int(size), int(disp_unit), rank.node["node"]))
+        shapes = collect(state.bare(), (integer(size), integer(disp_unit), rank.node["node"]))
         if len({node for _, _, node in shapes}) > 1 or parent.inter:
             raise parent.error(
                 error_classes.ERR_RMA_SHARED, "the ranks are not on one node: use Split_type(COMM_TYPE_SHARED)"
@@ -80,6 +81,7 @@ class Win(engine.WindowHandle, Attributed, Guarded):
         """Other ranks cannot map private memory, so this works for a group of one alone."""
         if comm.size > 1:
             refusal("Win.Create", "one-sided communication beyond shared windows")()
+        disp_unit = integer(disp_unit)
         own = engine.buffer() if memory is None else engine.buffer.frombuffer(memory)
         state = comm._live().child(comm._live().next_id(), comm._live().local)
         return cls._of(
@@ -87,7 +89,7 @@ class Win(engine.WindowHandle, Attributed, Guarded):
         )
 
     def Shared_query(self, rank: int) -> tuple[engine.buffer, int]:
-        parts = self._live().parts
+        parts, rank = self._live().parts, integer(rank)
         if rank == engine.PROC_NULL:
             rank = next((rank for rank, (memory, _) in enumerate(parts) if len(memory)), 0)
         memory, unit = parts[self._live().checked(rank)]
@@ -100,6 +102,7 @@ class Win(engine.WindowHandle, Attributed, Guarded):
         return self.tomemory().cast("B")
 
     def Get_attr(self, keyval: int) -> Any:
+        keyval = integer(keyval)
         memory, unit = self.Shared_query(self.group_rank)
         predefined = {
             constants.WIN_BASE: memory.address,
