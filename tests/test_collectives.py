@@ -142,6 +142,21 @@ def test_sizes_that_differ_by_whole_slices_are_an_error(lab, ranks, call, sizes)
     assert result.returncode == 1 and any(f"{size} bytes" in report for size in sizes), result.stderr
 
 
+@on_ranks(3)
+def test_scatter_and_gather_may_have_room_to_spare(comm):
+    for count in (2, 100_000):
+        everyone = np.arange(1, 1 + comm.size * count).reshape(-1, count)
+        comm.Scatter(everyone, one := np.zeros(count + 3, int), 1)
+        assert (one[:count] == everyone[comm.rank]).all() and not one[count:].any()
+        comm.Igather(everyone[comm.rank], many := np.zeros((comm.size, count + 3), int), 1).Wait()
+        assert comm.rank != 1 or ((many[:, :count] == everyone).all() and not many[:, count:].any())
+    if comm.rank == 2:
+        with pytest.raises(MPI.Exception, match="16 bytes from rank 0 does not fit in 8"):
+            comm.Scatter(None, np.zeros(1))
+    else:
+        comm.Scatter(np.zeros(6), np.zeros(2))
+
+
 @on_ranks(2, 5, 33)
 def test_small_collectives_that_repeat(comm):
     """They move to a faster path after a few calls, which must give the same bits, and give way to large values."""

@@ -6,6 +6,11 @@ cdef Data allgather_words(Context context, int64_t* words, size_t count):
     return everyone
 
 
+cdef list allgather_sizes(Context context, int64_t size):
+    cdef Data everyone = allgather_words(context, &size, 1)
+    return [(<int64_t*>everyone.address)[rank] for rank in range(context.remote.size)]
+
+
 def members_of_color(Context context not None, int64_t color, int64_t key):
     """Collective: the (remote) ranks that give the same color, by their keys."""
     cdef int64_t[2] mine = [color, key]
@@ -19,12 +24,10 @@ def members_of_color(Context context not None, int64_t color, int64_t key):
 
 def allgather_bytes(Context context not None, bytes mine not None):
     """Collective: every (remote) rank's bytes."""
-    cdef int64_t size = len(mine)
-    cdef Data everyone = allgather_words(context, &size, 1)
-    cdef list sizes = [(<int64_t*>everyone.address)[rank] for rank in range(context.remote.size)]
+    cdef list sizes = allgather_sizes(context, len(mine))
     cdef Data whole = new_data(sum(sizes))
     cdef list parts = []
-    cdef size_t start = 0
+    cdef size_t size, start = 0
     allgather(new_schedule(context, True), mine, [whole, sizes], VECTOR)
     for size in sizes:
         parts.append(whole.address[start:start + size])

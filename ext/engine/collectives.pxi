@@ -36,6 +36,26 @@ cdef class Blocks:
             self.blocks = [self.whole.slice(i * self.size, self.size) for i in range(self.count)]
         return self.blocks
 
+    cdef inline Span reach(self) noexcept:
+        return reach_of_all(self.blocks) if self.whole is None else reach_of(self.whole)
+
+    cdef list listed_clear_of(self, Span written, int spared):
+        """The blocks to send, with copies of those that writing there could change, except the `spared` one."""
+        cdef list blocks = self.listed()
+        cdef int rank
+        for rank in range(len(blocks) if overlap(self.reach(), written) else 0):
+            if rank != spared:
+                blocks[rank] = clear_of(blocks[rank], written)
+        return blocks
+
+    cdef inline Data contribution(self, Data mine, Context context):
+        """What to send of `mine` while these blocks are received. In this rank's own block it is safe."""
+        if not lies_in(mine, self.reach()) or (
+            not context.inter and mine.address == (<Data>self.listed()[context.rank]).address
+        ):
+            return mine
+        return copy_of(mine.address, mine.size)
+
     cdef inline int unpack(self, Schedule s) except -1:
         if self.whole is not None and self.whole.address != self.whole.items:
             s.wait()
@@ -79,8 +99,10 @@ cdef object gather(Schedule s, sendbuf, recvbuf, int root, int form):
     cdef bint at_root = is_root(s.context, root)
     cdef Blocks target = parse_per_rank(s, recvbuf, form, True) if at_root else None
     cdef Data mine = None if root < 0 or (at_root and is_in_place(sendbuf)) else parse_buffer(sendbuf, False)
+    if at_root and mine is not None:
+        mine = target.contribution(mine, s.context)
     s.open(GATHER, root)
-    s.exact = form == REGULAR
+    s.exact = False  # a block may have room to spare
     run_gather(s, mine, target.listed() if at_root else None, root)
     if at_root:
         target.unpack(s)
@@ -89,10 +111,13 @@ cdef object gather(Schedule s, sendbuf, recvbuf, int root, int form):
 
 cdef object scatter(Schedule s, sendbuf, recvbuf, int root, int form):
     cdef bint at_root = is_root(s.context, root)
-    cdef list blocks = parse_per_rank(s, sendbuf, form, False).listed() if at_root else None
-    cdef Data mine = None if root < 0 or (at_root and is_in_place(recvbuf)) else parse_target(recvbuf)
+    cdef Blocks source = parse_per_rank(s, sendbuf, form, False) if at_root else None
+    cdef Buffer mine = None if root < 0 or (at_root and is_in_place(recvbuf)) else parse_target(recvbuf)
+    cdef list blocks = None
+    if at_root:  # its own block moves in one step, which may overlap
+        blocks = source.listed() if mine is None else source.listed_clear_of(reach_of(mine), root)
     s.open(SCATTER, root)
-    s.exact = form == REGULAR
+    s.exact = False  # a receive buffer may have room to spare
     run_scatter(s, blocks, mine, root)
     return s.finish()
 
@@ -100,7 +125,7 @@ cdef object scatter(Schedule s, sendbuf, recvbuf, int root, int form):
 cdef object allgather(Schedule s, sendbuf, recvbuf, int form):
     cdef Blocks target = parse_per_rank(s, recvbuf, form, True)
     cdef Data mine = (target.listed()[s.context.rank] if is_in_place(sendbuf) and not s.context.inter else
-                      parse_buffer(sendbuf, False))
+                      target.contribution(parse_buffer(sendbuf, False), s.context))
     cdef bint on_board = form == REGULAR and target.size == mine.size and suits_board(s, mine.size)
     s.open(ALLGATHER)
     if not (on_board and collect_on_board(s, mine, 0, mine.size, target.whole)):
@@ -117,9 +142,11 @@ cdef object alltoall(Schedule s, sendbuf, recvbuf, int form):
     cdef bint on_board = form == REGULAR and target.size == source.size and suits_board(s, source.whole.size)
     s.open(ALLTOALL)
     s.exact = form == REGULAR
-    if not (on_board and collect_on_board(s, source.whole, s.context.rank * source.size, source.size, target.whole)):
+    if not (on_board and collect_on_board(s, source.whole if source is target else
+                                          clear_of(source.whole, target.reach()),
+                                          s.context.rank * source.size, source.size, target.whole)):
         run_exchange(s, [copy_of(block.address, block.size) for block in target.listed()] if source is target else
-                     source.listed(), target.listed())
+                     source.listed_clear_of(target.reach(), -1), target.listed())
     target.unpack(s)
     return s.finish()
 
@@ -139,7 +166,7 @@ cdef object reduce(Schedule s, sendbuf, recvbuf, op, int root):
     if mine is not None:
         set_operator(s, op, mine)
     s.open(REDUCE_TO_ROOT, root)
-    run_reduce(s, mine, target, root)
+    run_reduce(s, mine if target is None else operand_for(target, mine), target, root)
     if target is not None:
         s.wait()
         s.unpack(target)
@@ -157,13 +184,15 @@ cdef object reduce_everywhere(Schedule s, sendbuf, recvbuf, op, int kind):
             mine = parse_buffer(sendbuf, False)
             check_alike(mine, target)
     set_operator(s, op, mine)
+    # Between two groups, one's result arrives while the other's operand is still being sent.
+    cdef Data operand = clear_of(mine, reach_of(target)) if s.context.inter else operand_for(target, mine)
     cdef bint on_board = kind == ALLREDUCE and reduces_on_board(s, mine, mine.size)
     s.open(kind)
     s.size = mine.size
     if kind != ALLREDUCE:
-        run_scan(s, mine, target, kind == EXSCAN)
-    elif not (on_board and reduce_on_board(s, mine, 0, target)):
-        run_allreduce(s, mine, target)
+        run_scan(s, operand, target, kind == EXSCAN)
+    elif not (on_board and reduce_on_board(s, operand, 0, target)):
+        run_allreduce(s, operand, target)
     if recvbuf is not None:
         s.unpack(target)
     return s.finish()
@@ -179,11 +208,11 @@ cdef object reduce_scatter(Schedule s, sendbuf, recvbuf, counts, op, bint equal)
     if equal:
         sizes = [whole.size // ranks] * ranks
     elif counts is not None:
-        sizes = [count * whole.layout.size for count in per_rank(counts, ranks, "counts")]
+        sizes = [integer(count) * whole.layout.size for count in per_rank(counts, ranks, "counts")]
     elif overwrite:
         raise ValueError("Reduce_scatter in place needs recvcounts")
     else:
-        sizes = allgather_objects(new_schedule(context, True), target.size, True)
+        sizes = allgather_sizes(context.local_side()._state if context.inter else context, target.size)
     if sum(sizes) != whole.size or min(sizes) < 0 or not (overwrite or sizes[context.rank] == target.size):
         raise ValueError(f"the shares of {sizes} bytes do not match a send buffer of {whole.size} bytes "
                          f"and a receive buffer of {target.size}")
@@ -191,75 +220,10 @@ cdef object reduce_scatter(Schedule s, sendbuf, recvbuf, counts, op, bint equal)
         check_alike(whole, target)
     set_operator(s, op, whole)
     cdef Data share = target.slice(0, sizes[context.rank])
+    cdef Data operand = whole if overwrite else clear_of(whole, reach_of(target))
     cdef bint on_board = equal and reduces_on_board(s, whole, share.size)
     s.open(REDUCE_SCATTER)
-    if not (on_board and reduce_on_board(s, whole, context.rank * share.size, share)):
-        run_reduce_scatter(s, whole, sizes, share, overwrite)
+    if not (on_board and reduce_on_board(s, operand, context.rank * share.size, share)):
+        run_reduce_scatter(s, operand, sizes, share, overwrite)
     s.unpack(target)
     return s.finish()
-
-
-cdef list awaited_from_each(int count):
-    return [awaited() for _ in range(count)]
-
-
-cdef list loaded(list blocks):
-    return [(<Pickled>block).load() for block in blocks]
-
-
-cdef list pickled_for_each(Context context, objects):
-    cdef list values = [None] * context.remote.size if objects is None else list(objects)
-    if len(values) != context.remote.size:
-        raise ValueError(f"expected {context.remote.size} items, one per rank, found {len(values)}")
-    return [pickled(value) for value in values]
-
-
-cdef list allgather_objects(Schedule s, obj, bint within):
-    """`within` keeps an intercommunicator's collective on this side."""
-    cdef Context context = s.context
-    cdef Pickled mine = pickled(obj), everything
-    cdef list blocks
-    cdef int rank
-    cdef bint on_board = has_board(s)
-    s.open(ALLGATHER | OF_OBJECTS)
-    if on_board and post_and_read(s, mine):
-        s.finish()
-        return [posted_object(s, rank, mine) for rank in range(context.local.size)]
-    if not gathers_first(s) and not (within and context.inter):
-        blocks = awaited_from_each(context.remote.size)
-        run_exchange(s, [mine] * len(blocks), blocks)
-        s.finish()
-        return loaded(blocks)
-    if context.rank:
-        s.send(mine, 0)
-        everything = awaited()
-    else:
-        blocks = [mine] + awaited_from_each(context.local.size - 1)
-        for rank in range(1, len(blocks)):
-            s.receive(blocks[rank], rank)
-        s.wait()
-        blocks = loaded(blocks)
-        everything = pickled(blocks)
-    bcast_within(s, everything, 0)
-    s.finish()
-    return everything.load() if context.rank else blocks
-
-
-cdef object reduce_objects(Schedule s, obj, op, int kind):
-    cdef Pickled mine = pickled(obj), target = awaited()
-    s.operator = operator_of(op, True)
-    cdef int rank
-    cdef bint on_board = kind == ALLREDUCE and has_board(s)
-    s.open(kind | OF_OBJECTS)
-    if on_board and post_and_read(s, mine):
-        s.finish()
-        total = posted_object(s, 0, mine)
-        for rank in range(1, s.context.local.size):
-            total = s.operator.apply(total, posted_object(s, rank, mine))
-        return total
-    if kind == ALLREDUCE:
-        run_allreduce(s, mine, target)
-    else:
-        run_scan(s, mine, target, kind == EXSCAN)
-    s.finish()
-    return target.load()

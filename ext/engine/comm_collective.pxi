@@ -139,7 +139,7 @@ cdef class Communicator(Endpoint):
         return None if mine is None else mine.load()
 
     def allgather(self, sendobj):
-        return allgather_objects(self.blocking(), sendobj, False)
+        return allgather_objects(self.blocking(), sendobj)
 
     def alltoall(self, sendobj):
         cdef Schedule s = self.blocking()
@@ -170,7 +170,7 @@ cdef class Communicator(Endpoint):
 
     # Cartcomm gives these their names.
 
-    def _shift(self, Py_ssize_t direction, int disp):
+    def _shift(self, int direction, int disp):
         return shifted(self.context(), direction, disp)
 
     def _coords(self, int rank):

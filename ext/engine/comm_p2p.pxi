@@ -110,7 +110,8 @@ cdef class Exchange(Operation):
 
 
 cdef inline Exchange exchange(Context context, Data outgoing, int dest, int sendtag, Data incoming, int source,
-                              int recvtag, int mode):
+                              int recvtag, int mode, bint overwritten=False):
+    """`overwritten` says that the receive may change items that are still to be packed for the send."""
     cdef Exchange both = Exchange.__new__(Exchange)
     both.receive = wanted_from(context, incoming, source, recvtag)
     # Both sides may wait for their loans to be read, so their receives must be ready.
@@ -123,26 +124,22 @@ cdef inline Exchange exchange(Context context, Data outgoing, int dest, int send
     except BaseException:
         both.receive.withdraw()
         raise
+    # Packing only now costs nothing in the usual case: a halo's columns interleave, and their send is complete at once.
+    if overwritten and both.send is not None:
+        outgoing.write_out()
     if not may_lend and not both.receive.done:
         start_receive(both.receive, context.id)
     return both
 
 
-cdef inline bint overwrites(Data target, Data source) noexcept:
-    """MPI forbids that, but programs do it. Items with gaps may rightly interleave."""
-    if target.absorbs and source.unwritten:
-        return (<Buffer>target).items == (<Buffer>source).items and (<Buffer>target).layout is (<Buffer>source).layout
-    return target.address < source.address + source.size and source.address < target.address + target.size
-
-
 cdef inline Exchange exchange_buffers(Context context, sendbuf, int dest, int sendtag, recvbuf, int source, int recvtag,
-                                      int mode, bint replace=False):
+                                      int mode):
     cdef Data data = nothing if dest == PROC_NULL else parse_message(sendbuf, False)
     cdef Data target = target_buffer(recvbuf, source)
-    if replace or overwrites(target, data):
-        data.write_out()
+    cdef bint overwritten = data.size and target.size and overlap(reach_of(<Buffer>data), reach_of(<Buffer>target))
+    if overwritten and not data.unwritten:
         data = copy_of(data.address, data.size)
-    return exchange(context, data, dest, sendtag, target, source, recvtag, mode)
+    return exchange(context, data, dest, sendtag, target, source, recvtag, mode, overwritten)
 
 
 cdef object NO_PROC = object()  # the state of MESSAGE_NO_PROC
@@ -201,9 +198,15 @@ cdef class Message(Handle):
             receive.done = True
         else:
             (<Arrival>self._state).hand_to(receive)
-        if self._constant is None:
-            self._state = None
+        self.finish()
         return receive
+
+    cdef inline int finish(self) except -1:
+        if self._state is not NO_PROC:
+            return self.release()
+        if self._constant is None:  # MESSAGE_NO_PROC keeps its number
+            self._state = None
+        return 0
 
     @classmethod
     def Probe(cls, Endpoint comm not None, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
@@ -235,7 +238,7 @@ cdef class Message(Handle):
 
     def free(self):
         if self._state is NO_PROC:
-            self._release()
+            self.finish()
 
 
 @cython.no_gc
@@ -308,10 +311,10 @@ cdef class Endpoint(Handle):
 
     def Sendrecv_replace(self, buf, int dest, int sendtag=0, int source=ANY_SOURCE, int recvtag=ANY_TAG,
                          Status status=None):
-        exchange_buffers(self.context(), buf, dest, sendtag, buf, source, recvtag, ATTENDED, True).conclude(status)
+        exchange_buffers(self.context(), buf, dest, sendtag, buf, source, recvtag, ATTENDED).conclude(status)
 
     def Isendrecv_replace(self, buf, int dest, int sendtag=0, int source=ANY_SOURCE, int recvtag=ANY_TAG):
-        return exchange_buffers(self.context(), buf, dest, sendtag, buf, source, recvtag, STANDARD, True).request()
+        return exchange_buffers(self.context(), buf, dest, sendtag, buf, source, recvtag, STANDARD).request()
 
     def send(self, obj, int dest, int tag=0):
         wait_or_withdraw(send_object(self.context(), obj, dest, tag, ATTENDED))

@@ -92,7 +92,7 @@ cdef class Operator:
         check_alike(source, target)
         self.check(target.layout)
         target.pack()
-        self.combine(target, source, target, target.layout)
+        self.combine(target, operand_for(target, source), target, target.layout)
         target.filled(target.size)
 
 
