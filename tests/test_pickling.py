@@ -1,12 +1,17 @@
 """An object arrives as pickle would deliver it, whichever path carried it."""
 
 import collections
+import copyreg
+import io
 import json
+import operator
+import os
 import pickle
 
 import numpy as np
 import pytest
 from fuzz import wire_form
+from harness import on_ranks
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -124,3 +129,110 @@ def test_a_replaced_pickler_is_used_for_everything_but_pyrtes_own_exchanges():
         assert comm.Split_type(MPI.COMM_TYPE_SHARED).size == 1
     finally:
         MPI.pickle.__init__()
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+@pytest.mark.parametrize("dtype", [">f8", "i2,f4", "M8[s]", "U3", "f8"])
+def test_read_only_arrays_differ_from_pickles_only_in_being_writable(size, dtype):
+    array = np.arange(2 * size).astype(dtype).reshape(2, size)
+    for view in (array, array.T, array[:, ::2], array.reshape(2, 2, -1).transpose(1, 0, 2)):
+        expected = shape_of(pickle.loads(pickle.dumps([view, view, {1}], 5)))
+        value = [read_only(view.view())] * 2 + [{1}]
+        assert shape_of(comm.sendrecv(value, 0)) == shape_of(pickle.loads(wire_form(value))) == expected
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+def test_a_programs_own_pickle_buffers_arrive_as_with_pickle(size):
+    memories = [bytes(size), bytearray(size), np.ones((size, 2), order="F"), read_only(np.ones(size))]
+    value = [*map(pickle.PickleBuffer, memories), np.ones(size)]
+    assert shape_of(comm.sendrecv(value, 0)) == shape_of(pickle.loads(pickle.dumps(value, 5)))
+
+
+class Counted:
+    reductions = 0
+
+    def __reduce__(self):
+        self.reductions += 1
+        return list, ([comm.sendrecv({"sent while pickling"}, 0), read_only(np.ones(3))],)
+
+
+def test_an_object_is_reduced_once_and_may_send_meanwhile():
+    for deliver in (lambda value: comm.sendrecv(value, 0), comm.bcast, comm.scan):
+        assert deliver(value := Counted())[0] == {"sent while pickling"} and value.reductions == 1
+
+
+def test_nothing_of_one_pickle_stays_for_the_next():
+    shared = collections.deque([1])
+    with pytest.raises(TypeError, match="generator"):
+        comm.send([shared, bytes(100_000), (item for item in ())], 0)
+    for _ in range(3):
+        shared.append(2)
+        assert comm.sendrecv(shared, 0) == shared
+
+
+@pytest.mark.parametrize("value", [np.ones(3), np.ones(100_000), np.float64(1), np.int32(1), np.bool_(1), 1j])
+def test_a_reducer_in_copyreg_is_used(value, monkeypatch):
+    monkeypatch.setitem(copyreg.dispatch_table, type(value), lambda _: (str, ("reduced",)))
+    assert comm.sendrecv(value, 0) == comm.bcast(value) == comm.allreduce(value) == "reduced"
+    assert comm.sendrecv([value, {1}], 0) == ["reduced", {1}]
+
+
+class OnlyNumpy(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert module.startswith("numpy") and name != "ndarray"
+        return super().find_class(module, name)
+
+
+def test_a_replaced_loads_alone_sees_every_object_whole():
+    MPI.pickle.__init__(loads=lambda data: [OnlyNumpy(io.BytesIO(data)).load()])
+    try:
+        assert comm.bcast(1) == comm.allreduce(1) == comm.gather(1)[0] == comm.allgather(1)[0] == [1]
+        (array,) = comm.sendrecv(read_only(np.ones(100_000)), 0)
+        assert array.flags.writeable and array.sum() == 100_000
+        comm.Reduce_scatter(np.ones(2), total := np.zeros(2))
+        assert total.all()
+    finally:
+        MPI.pickle.__init__()
+
+
+def add_into_right(left, right):
+    right += left
+    left[...] = -1
+    return right
+
+
+@on_ranks(2, 3, 7, transports=("sm", "tcp"))
+def test_operations_that_change_their_operands(comm):
+    def total(ranks):
+        return (10**ranks - 1) // 9
+
+    for size in (3, 3, 7000, 20_000, 200_000):  # by the second round, small ones take the faster path
+        for op in (operator.iadd, add_into_right):
+            mine = np.full(size, 10**comm.rank)
+            assert (comm.allreduce(mine, op) == total(comm.size)).all()
+            assert (comm.scan(mine, op) == total(comm.rank + 1)).all()
+            assert np.all(comm.exscan(mine, op) == (total(comm.rank) or None))
+            for root in (0, comm.size - 1):
+                assert np.all(comm.reduce(mine, op, root) == (total(comm.size) if comm.rank == root else None))
+            assert (mine == 10**comm.rank).all()
+
+
+class Rebuilt:
+    def __reduce__(self):
+        return os.getpid, ()
+
+
+@on_ranks(5, 9, transports=("sm", "tcp"))
+def test_allgather_rebuilds_objects_only_where_they_arrive(comm):
+    for sizes in ([0], [0, 7000, 3, 150_000], [150_000], [5000]):
+        lengths = [sizes[rank % len(sizes)] for rank in range(comm.size)]
+        mine = np.full(lengths[comm.rank], comm.rank)
+        for rank, (pid, array, data) in enumerate(comm.allgather((Rebuilt(), mine, bytes(len(mine))))):
+            assert pid == os.getpid() and len(array) == len(data) == lengths[rank] and (array == rank).all()
+            array[...] = -1
+        assert (mine == comm.rank).all()

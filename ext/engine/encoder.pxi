@@ -1,6 +1,8 @@
 # A pickler for built-in objects and plain arrays. It writes ordinary pickles, which any
 # unpickler reads, but skips the set-up that dominates pickle's time. It runs no Python code.
 
+import copyreg
+
 cdef enum:
     MARK = 0x28
     STOP = 0x2e
@@ -56,10 +58,18 @@ cdef struct Encoder:
     int memos
     int arrays
 
+cdef dict reducers = copyreg.dispatch_table
+cdef object COMPLEX_REDUCER = getattr(copyreg, "pickle_complex", None)  # Python registers this one itself
+
 cdef char scratch[SCRATCH_SIZE + 2 * KiB]  # the slack takes what is written without a check: opcodes and shapes
 cdef Memo memo_table[MEMO_SLOTS]
 cdef uint64_t memo_generation = 0
 cdef PyObject* separate_arrays[MOST_SEPARATE]
+
+
+cdef inline bint has_reducer(kind) except -1:
+    """Whether the program has told copyreg how to pickle this type."""
+    return reducers.get(kind) is not (COMPLEX_REDUCER if kind is complex else None)
 
 
 cdef inline void put(Encoder* out, uint8_t byte) noexcept:
@@ -167,6 +177,8 @@ cdef bint put_scalar(Encoder* out, obj) except -1:
         place += 1
         if place == len(scalar_kinds):
             return False
+    if has_reducer(type(obj)):
+        return False
     put_raw(out, PyBytes_AS_STRING(SCALAR_CLASSES[place]), len(<bytes>SCALAR_CLASSES[place]))
     if place == COMPLEX or place == COMPLEX128:
         put_float(out, PyComplex_RealAsDouble(obj))
@@ -275,7 +287,7 @@ cdef bint put_other(Encoder* out, PyObject* pointer, int depth) except -1:
     elif kind is tuple:
         simple = put_items(out, obj, depth, TUPLE)
     elif kind is ndarray:
-        simple = put_array(out, obj)
+        simple = not has_reducer(kind) and put_array(out, obj)
     elif kind is bytes:
         simple = put_sized(out, BINBYTES, 4, PyBytes_AS_STRING(obj), len(<bytes>obj))
     elif kind is bytearray:

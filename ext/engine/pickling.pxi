@@ -15,26 +15,7 @@ cdef enum:
     HIGHEST_PROTOCOL = 5
     INLINE_SIZE = 96
 
-
-@cython.final
-@cython.internal
-cdef class ArrayCollector:
-    """The buffer_callback that keeps NumPy's large arrays out of a pickle."""
-
-    cdef list arrays
-    cdef bint saw_readonly
-
-    def __call__(self, pickle_buffer):
-        view = pickle_buffer.raw()
-        if not find_numpy() or not isinstance(view.obj, ndarray):
-            return True
-        self.saw_readonly |= view.readonly
-        if self.arrays is None:
-            self.arrays = []
-        if view.nbytes < SEPARATE_FROM or len(self.arrays) == MOST_SEPARATE:
-            return True
-        self.arrays.append(raw_memory(view, False))
-        return False
+cdef object default_protocol = HIGHEST_PROTOCOL, default_threshold = 256 * KiB
 
 
 cdef class Pickle:
@@ -42,10 +23,11 @@ cdef class Pickle:
 
     cdef object custom_dumps, custom_loads, protocol
     cdef Py_ssize_t threshold
+    cdef bint dumps_as_usual  # with pickle's own function and protocol 5
+    cdef bint is_usual  # and it loads with pickle's too
 
     def __cinit__(self, *args, **kwargs):
-        self.protocol = HIGHEST_PROTOCOL
-        self.THRESHOLD = None
+        self.PROTOCOL = self.THRESHOLD = None
 
     def __init__(self, dumps=None, loads=None, protocol=None, threshold=None):
         self.custom_dumps = None if dumps is pickle_dumps else dumps
@@ -59,7 +41,7 @@ cdef class Pickle:
 
     @THRESHOLD.setter
     def THRESHOLD(self, threshold):
-        self.threshold = 256 * KiB if threshold is None else threshold
+        self.threshold = default_threshold if threshold is None else integer(threshold)
 
     @property
     def PROTOCOL(self):
@@ -67,7 +49,9 @@ cdef class Pickle:
 
     @PROTOCOL.setter
     def PROTOCOL(self, protocol):
-        self.protocol = HIGHEST_PROTOCOL if protocol is None and self.custom_dumps is None else protocol
+        self.protocol = default_protocol if protocol is None and self.custom_dumps is None else protocol
+        self.dumps_as_usual = self.custom_dumps is None and self.protocol in (HIGHEST_PROTOCOL, -1)
+        self.is_usual = self.dumps_as_usual and self.custom_loads is None
 
     def dumps(self, obj):
         dumps = self.custom_dumps or pickle_dumps
@@ -94,6 +78,15 @@ cdef class Pickle:
 
 cdef Pickle pickler = Pickle()
 pickle = pickler
+
+
+def set_pickle_defaults(protocol, threshold):
+    """For MPI.pickle and every later Pickle. None leaves a default as it is."""
+    global default_protocol, default_threshold
+    if protocol is not None:
+        pickler.PROTOCOL = default_protocol = protocol
+    if threshold is not None:
+        pickler.THRESHOLD = default_threshold = threshold
 
 
 @cython.no_gc
@@ -139,6 +132,7 @@ cdef class Pickled(Data):
         else:
             self.forget()
             self.parts, self.size, self.borrowed = other.parts, other.size, True
+            self.capture()  # the source's arrays will lie in its parts, and an operation may change them
         return 0
 
     cdef Data blank(self):
@@ -156,11 +150,10 @@ cdef class Pickled(Data):
 
     cdef int dump(self, obj) except -1:
         cdef Encoder out
-        cdef ArrayCollector collector
         cdef list arrays
         cdef int i
-        if pickler.custom_dumps is not None or pickler.protocol != HIGHEST_PROTOCOL:
-            return self.adopt(pickler.dumps(obj))
+        if not pickler.is_usual:  # a program's own `loads` must see the whole object, as pickle writes it
+            return self.adopt(dump_with_pickle(obj, None) if pickler.dumps_as_usual else pickler.dumps(obj))
         if encode_simple(obj, &out):
             self.size = out.cursor - scratch
             if self.size <= INLINE_SIZE:
@@ -174,15 +167,10 @@ cdef class Pickled(Data):
                     arrays.append(<object>separate_arrays[i])
                 self.assemble([array_memory(array) for array in arrays])
             return 0
-        if ndarray is None and not find_numpy():
-            return self.adopt(pickle_dumps(obj, HIGHEST_PROTOCOL))
-        collector = ArrayCollector.__new__(ArrayCollector)
-        skeleton = pickle_dumps(obj, HIGHEST_PROTOCOL, buffer_callback=collector)
-        if collector.saw_readonly:  # protocol 5 would deliver a read-only array
-            return self.adopt(pickle_dumps(obj, 4))
-        self.adopt(skeleton)
-        if collector.arrays:
-            self.assemble(collector.arrays)
+        arrays = []
+        self.adopt(dump_with_pickle(obj, arrays))
+        if arrays:
+            self.assemble(arrays)
         return 0
 
     cdef int adopt(self, pickled) except -1:
@@ -258,9 +246,11 @@ cdef object unpickle(char* data, size_t size, list buffers):
     return pickle_loads(view) if buffers is None else pickle_loads(view, buffers=buffers)
 
 
-cdef inline bint is_immutable(obj) noexcept:
+cdef inline bint is_immutable(obj) except -1:
+    """Whether `obj` itself can stand for its unpickled copy."""
     kind = type(obj)
-    return pickler.custom_dumps is None and (kind is float or kind is int or kind is float64 or kind is bool)
+    return pickler.is_usual and (kind is float or kind is int or kind is bool or (
+        kind is float64 and not has_reducer(kind)))
 
 
 cdef inline Pickled pickled(obj):
