@@ -7,6 +7,7 @@ Python code, which could switch threads or call back in. Whatever needs more bec
 
 include "engine/system.pxi"
 include "engine/integers.pxi"
+include "engine/numbering.pxi"
 include "engine/handle.pxi"
 
 # What is sent
@@ -53,6 +54,7 @@ include "engine/board.pxi"
 include "engine/collectives.pxi"
 include "engine/object_collectives.pxi"
 include "engine/agreement.pxi"
+include "engine/context_id.pxi"
 
 # What users hold
 include "engine/defaults.pxi"

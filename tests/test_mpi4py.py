@@ -112,7 +112,6 @@ def test_what_is_not_built_says_so():
         (lambda: MPI.File.Open(MPI.COMM_SELF, "x"), "File.Open"),
         (MPI.COMM_SELF.Barrier_init, "Comm.Barrier_init"),
         (lambda: MPI._addressof(MPI.COMM_SELF), "C or Fortran MPI"),
-        (lambda: MPI.COMM_SELF.handle, "Comm.handle"),
     ):
         with pytest.raises(NotImplementedError, match=name):
             call()

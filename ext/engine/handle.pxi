@@ -1,7 +1,6 @@
 # What all MPI objects share: each is a handle to state that its copies also refer to.
 
 cdef tuple NO_ARGUMENTS = ()
-cdef dict numbered = {}  # id -> state, for handles that were turned into integers
 
 
 @cython.no_gc
@@ -59,10 +58,11 @@ cdef class Handle:
         self.release()
 
     cdef inline int release(self) except -1:
-        if numbered:
-            numbered.pop(id(self._state), None)
+        cdef PyObject* state = <PyObject*>self._state
         if self._constant is None:
             self._state = None
+            if numbers:
+                release_number(state)
         return 0
 
     def free(self):
@@ -71,16 +71,12 @@ cdef class Handle:
             self.Free()
 
     def toint(self):
-        if self._state is None:
-            return 0
-        numbered[id(self._state)] = self._state
-        return id(self._state)
+        return 0 if self._state is None else number_of(self._kind, self._state)
 
     @classmethod
-    def fromint(cls, arg):
-        if arg and arg not in numbered:
-            raise ValueError(f"{arg} is not a handle that pyrte made")
-        return cls._of(numbered.get(arg))
+    def fromint(cls, arg, /):
+        number = integer(arg)
+        return cls._of(state_numbered(cls._kind, number) if number else None)
 
     @property
     def handle(self):

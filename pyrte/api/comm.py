@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import operator
-
 from pyrte import _engine as engine
 from pyrte import error_classes
-from pyrte._engine import UNDEFINED, Members
+from pyrte._engine import UNDEFINED, Members, context_id, integer, integers
 from pyrte.api import constants, dynamic
+from pyrte.api.arguments import text
 from pyrte.api.attributes import Attributed, constant, state_of
-from pyrte.api.context import CommState, collect, context_id
+from pyrte.api.context import CommState, agree_on_id, collect
 from pyrte.api.errhandler import Errhandler, Guarded, last_used_code
 from pyrte.api.group import Group, compare
 from pyrte.api.info import INFO_NULL, Info
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     C = TypeVar("C", bound="Comm")
 
 _HARDWARE = (Locality.CU, Locality.SWITCH, *(level for level in Locality if level >= Locality.NODE))
-_made_from_groups: dict[tuple[int, ...], int] = {}
 
 
 class Comm(engine.Communicator, Attributed, Guarded):
@@ -41,11 +39,11 @@ class Comm(engine.Communicator, Attributed, Guarded):
         return state_of(self, error_classes.ERR_COMM)  # type: ignore[no-any-return]
 
     @classmethod
-    def fromint(cls, arg: int) -> Any:
+    def fromint(cls, arg: int, /) -> Any:
         from pyrte.api.topologies import Cartcomm, Distgraphcomm, Graphcomm
 
         state = super().fromint(arg)._state
-        kinds = (Intercomm, Cartcomm, Graphcomm, Distgraphcomm, Intracomm) if cls is Comm and state else ()
+        kinds = (Intercomm, Cartcomm, Graphcomm, Distgraphcomm, Intracomm) if state else ()
         return next((comm for comm in (kind._of(state) for kind in kinds) if comm._suits()), cls._of(state))
 
     def Get_group(self) -> Group:
@@ -76,7 +74,7 @@ class Comm(engine.Communicator, Attributed, Guarded):
     is_topo = property(lambda self: self.Get_topology() != UNDEFINED)
 
     def Get_attr(self, keyval: int) -> Any:
-        rank = runtime.current()
+        rank, keyval = runtime.current(), integer(keyval)
         predefined = {
             constants.TAG_UB: 2**31 - 1,
             constants.IO: engine.ANY_SOURCE,
@@ -120,7 +118,7 @@ class Comm(engine.Communicator, Attributed, Guarded):
         return Intracomm._of(None if members.rank == UNDEFINED else state.child(id, members))
 
     def Split(self, color: int = 0, key: int = 0) -> Comm:
-        color = operator.index(color)
+        color = integer(color)
         if color < 0 and color != UNDEFINED:
             raise self._live().error(error_classes.ERR_ARG, f"the color is {color}: it must be 0 or more, or UNDEFINED")
         return self._split(color, key)
@@ -135,9 +133,10 @@ class Comm(engine.Communicator, Attributed, Guarded):
 
     def _split_by_place(self, place: object, key: int) -> Comm:
         """Ranks with equal places end up together; those with None nowhere."""
-        return self._split(UNDEFINED if place is None else context_id(*repr(place).encode()) >> 2, key)
+        return self._split(UNDEFINED if place is None else context_id(repr(place).encode()) >> 2, key)
 
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Comm:
+        split_type = integer(split_type)
         level = Locality.NODE if split_type == constants.COMM_TYPE_SHARED else None
         if split_type in (constants.COMM_TYPE_HW_GUIDED, constants.COMM_TYPE_RESOURCE_GUIDED):
             name = (info.get("mpi_hw_resource_type") or "").removeprefix("hwloc://")
@@ -159,9 +158,9 @@ class Comm(engine.Communicator, Attributed, Guarded):
             raise state.error(error_classes.ERR_COMM, f"{state.name} cannot be freed")
         self._delete_attributes()
         state.unregister()
+        self._release()
         if state is parent._state:
             parent._state = None
-        self._release()
 
     def Disconnect(self) -> None:
         dynamic.disconnect(self._live())
@@ -173,9 +172,10 @@ class Comm(engine.Communicator, Attributed, Guarded):
 
     @classmethod
     def Join(cls, fd: int) -> Intercomm:
-        return Intercomm._of(dynamic.join(COMM_SELF._live(), fd))
+        return Intercomm._of(dynamic.join(COMM_SELF._live(), integer(fd)))
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
+        errorcode = integer(errorcode)
         runtime.current().fail(errorcode & 255 or 1, f"called Abort({errorcode}) at {reporting.caller()}")
         raise AssertionError("unreachable")
 
@@ -199,12 +199,10 @@ class Intracomm(Comm):
         return not self._live().inter
 
     def Create_group(self, group: Group, tag: int = 0) -> Intracomm:
-        state, members = self._live(), group._live()
+        state, members, tag = self._live(), group._live(), integer(tag)
         if members.rank == UNDEFINED:
             return Intracomm()
-        key = hash(tuple(members.names)), tag
-        state.extras[key] = state.extras.get(key, 0) + 1
-        return Intracomm._of(state.child(context_id(state.id, *key, state.extras[key]), members))
+        return Intracomm._of(state.child(agree_on_id(members, state.id, tag), members))
 
     @classmethod
     def Create_from_group(
@@ -226,7 +224,7 @@ class Intracomm(Comm):
         errcodes: list[int] | None = None,
     ) -> Intercomm:  # fmt: skip
         codes: list[list[int]] = []
-        children = Intracomm.Spawn_multiple(self, [command], [args or []], [maxprocs], [info], root, codes)
+        children = Intracomm.Spawn_multiple(self, [command], [args], [integer(maxprocs)], [info], root, codes)
         if errcodes is not None:
             errcodes[:] = codes[0]
         return children
@@ -234,7 +232,7 @@ class Intracomm(Comm):
     def Spawn_multiple(
         self,
         command: Sequence[str],
-        args: Sequence[Sequence[str]] | None = None,
+        args: Sequence[Sequence[str] | None] | None = None,
         maxprocs: Sequence[int] | int | None = None,
         info: Sequence[Info] | Info = INFO_NULL,
         root: int = 0,
@@ -276,7 +274,7 @@ class Intracomm(Comm):
     def Cart_map(self, dims: Sequence[int], periods: Sequence[bool] | None = None) -> int:
         import math
 
-        return self.rank if self.rank < math.prod(dims) else UNDEFINED
+        return self.rank if self.rank < math.prod(integers(dims)) else UNDEFINED
 
     def Graph_map(self, index: Sequence[int], edges: Sequence[int]) -> int:
         from pyrte.api import topologies
@@ -299,6 +297,7 @@ class Intercomm(Comm):
         info: Info = INFO_NULL,
         errhandler: Errhandler | None = None,
     ) -> Intercomm:
+        integer(local_leader), integer(remote_leader)  # all members know both groups, so nobody has to lead
         return _from_groups(cls, stringtag, errhandler, local_group._live(), remote_group._live())
 
     def Get_remote_group(self) -> Group:
@@ -317,11 +316,15 @@ class Intercomm(Comm):
 
 
 def _from_groups(kind: type[C], tag: str, errhandler: Errhandler | None, *groups: Members) -> C:
+    occasion = text(tag).encode(errors="surrogateescape")
     if groups[0].rank == UNDEFINED or not groups[-1].size:
         return kind()
-    key = (*sorted(hash(tuple(members.names)) for members in groups), *tag.encode())
-    _made_from_groups[key] = _made_from_groups.get(key, 0) + 1
-    comm = kind._of(COMM_SELF._live().child(context_id(*key, _made_from_groups[key]), *groups))
+    names = [name for members in sorted(groups, key=lambda members: members.names[0]) for name in members.names]
+    if len(set(names)) < len(names):
+        raise COMM_SELF._live().error(
+            error_classes.ERR_GROUP, "the two groups of an intercommunicator must not overlap"
+        )
+    comm = kind._of(COMM_SELF._live().child(agree_on_id(Members(names), occasion), *groups))
     if errhandler:
         comm.Set_errhandler(errhandler)
     return comm

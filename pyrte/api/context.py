@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+
 from pyrte import _engine as engine
+from pyrte._engine import context_id
 from pyrte.api.errhandler import ERRORS_RETURN, Reaction
 from pyrte.api.hierarchy import Hierarchy
 from pyrte.errors import MPIError
@@ -15,12 +18,7 @@ if TYPE_CHECKING:
 
     from pyrte._engine import Communicator, Members, Team
 
-_LOCAL_SIDE, _PRIVATE = -10, -11
-
-
-def context_id(*numbers: int) -> int:
-    """Ids are hashes of how a communicator was made, so all members find the same one without a message."""
-    return hash(numbers) & 0xFFFF_FFFF_FFFF_FFFC
+_LOCAL_SIDE, _PRIVATE, _AGREEMENT = -10, -11, -12
 
 
 class CommState(engine.Context):
@@ -92,6 +90,24 @@ class CommState(engine.Context):
     def private(self) -> Communicator:
         """For messages that no receive of the program can take."""
         return CommState(context_id(self.id, _PRIVATE), self.local, self.remote if self.inter else None).bare()
+
+
+def agree_on_id(members: Members, *occasion: int | bytes) -> int:
+    """Collective over `members` alone: the first draws an id, and passes it down a binomial tree.
+
+    Counting the calls instead would keep a counter for every group and tag. Calls for one occasion share a context, on
+    which messages keep their order. A Bcast would not do: it numbers its calls, and takes the next one's for strays.
+    """
+    comm = CommState(context_id(_AGREEMENT, members.names, *occasion), members).bare()
+    rank = members.rank
+    drawn = bytearray(8 if rank else os.urandom(8))
+    step = 1 << rank.bit_length()
+    if rank:
+        comm.Recv(drawn, rank - step // 2)
+    while rank + step < members.size:
+        comm.Send(drawn, rank + step)
+        step *= 2
+    return int.from_bytes(drawn, "little")
 
 
 def share(comm: Communicator, value: Any, root: int) -> Any:

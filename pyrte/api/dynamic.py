@@ -7,8 +7,9 @@ import os
 
 from pyrte import _engine as engine
 from pyrte import error_classes
-from pyrte._engine import Members
-from pyrte.api.context import CommState, collect, context_id, share, swap
+from pyrte._engine import Members, context_id, integer
+from pyrte.api.arguments import is_sequence, text
+from pyrte.api.context import CommState, collect, share, swap
 from pyrte.api.info import INFO_NULL, Info
 from pyrte.errors import MPIError
 from pyrte.hardware.hwloc import find_program
@@ -50,6 +51,7 @@ def _members_of(offer: Offer) -> Members:
 
 def _from_root(state: CommState, root: int, action: Callable[[], Any]) -> Any:
     """Do something at the root alone, and give all its result or its error."""
+    root = integer(root)
     if not 0 <= root < state.local.size:
         raise state.error(error_classes.ERR_ROOT, f"the root is {root}, but there are {state.local.size} ranks")
     outcome, mistake = None, None
@@ -115,10 +117,10 @@ def meet_at_port(state: CommState, port_name: str, root: int, accepting: bool) -
     def exchange(topic: str, value: Any, theirs: Offer | None) -> Any:
         jobs = [engine.find_job(wire[0]) for wire in theirs[2]] if theirs else []
         if topic and theirs is None:  # this side has given up; the other may be gone, and must not be waited for
-            ports.leave_word(port_name, topic, accepting, value)
+            ports.leave_word(text(port_name), topic, accepting, value)
             return None
         return ports.rendezvous(
-            port_name, topic, accepting, value, lambda: any(job is None or job.ended for job in jobs)
+            text(port_name), topic, accepting, value, lambda: any(job is None or job.ended for job in jobs)
         )
 
     return _bridge(state, root, True, exchange)
@@ -173,8 +175,8 @@ def _programs(commands: Any, arguments: Any, counts: Any, infos: Any) -> list[di
     programs = []
     for command, words, count, info in zip(
         commands,
-        for_each(arguments, arguments is None or isinstance(arguments, str), "lists of arguments"),
-        for_each(1 if counts is None else counts, counts is None or hasattr(counts, "__index__"), "counts"),
+        for_each(arguments, arguments is None or isinstance(arguments, (str, bytes)), "lists of arguments"),
+        for_each(1 if counts is None else counts, not is_sequence(counts), "counts"),
         for_each(INFO_NULL if infos is None else infos, infos is None or isinstance(infos, Info), "Info objects"),
         strict=True,
     ):
@@ -182,7 +184,8 @@ def _programs(commands: Any, arguments: Any, counts: Any, infos: Any) -> list[di
             raise MPIError(error_classes.ERR_ARG, f"cannot spawn {count} ranks")
         directory = os.path.abspath(info.get("wdir") or ".")
         environment = dict(line.partition("=")[::2] for line in (info.get("env") or "").splitlines())
-        words = [os.fsdecode(word) for word in ([words] if isinstance(words, str) else words or ())]
+        words = () if words is None else words
+        words = [os.fsdecode(word) for word in ([words] if isinstance(words, (str, bytes)) else words)]
         path = _find_command(os.fsdecode(command), info.get("path"), directory)
         kind = "script" if path.endswith(".py") and not os.access(path, os.X_OK) else "command"
         program = Program(kind, path, words, operator.index(count), environment, directory, info.get("host"))

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import _thread
 import os
-import sys
 import time
 
 from pyrte import _engine as engine
 from pyrte import error_classes
-from pyrte.api import constants, dynamic, named_types, naming, topologies, unsupported, window  # noqa: F401
+from pyrte._engine import context_id, integer
+from pyrte.api import constants, dynamic, named_types, naming, settings, topologies, unsupported, window  # noqa: F401
+from pyrte.api.arguments import text
 from pyrte.api.comm import COMM_SELF, COMM_WORLD, Comm, Intercomm, Intracomm, parent
-from pyrte.api.context import CommState, context_id
-from pyrte.api.errhandler import ERRORS_ARE_FATAL
+from pyrte.api.context import CommState
+from pyrte.api.errhandler import ERRORS_ABORT, ERRORS_ARE_FATAL
 from pyrte.api.info import INFO_ENV, INFO_NULL, Info
 from pyrte.errors import MPIError, NotFound, PyrteError
 from pyrte.locality import Locality
@@ -36,7 +37,8 @@ def world() -> Intracomm:
         return COMM_WORLD
     rank = runtime.current()
     first = rank.map.jobid << 32
-    settings = getattr(sys.modules.get("mpi4py"), "rc", None)
+    rc = settings.read_rc()
+    settings.configure_pickle()
     for comm, names in (
         (COMM_SELF, range(rank.name, rank.name + 1)),
         (COMM_WORLD, range(first, first + rank.map.size)),
@@ -44,10 +46,10 @@ def world() -> Intracomm:
         id = context_id(int(rank.map.uid, 16), rank.vpid if comm is COMM_SELF else -1)
         state = comm._state = CommState(id, engine.Members(names)).register()
         state.name, state.predefined = f"MPI_{comm._constant}", True
-        if getattr(settings, "errors", None) in ("fatal", "abort"):
-            comm.Set_errhandler(ERRORS_ARE_FATAL)
+        if rc["errors"] != "exception":  # MPI's own default is fatal too
+            comm.Set_errhandler(ERRORS_ABORT if rc["errors"] == "abort" else ERRORS_ARE_FATAL)
     INFO_ENV.update(maxprocs=str(rank.map.size), host=rank.node["hostname"], thread_level="MPI_THREAD_MULTIPLE")
-    _Status.initialized, _Status.main_thread = getattr(settings, "initialize", True), _thread.get_ident()
+    _Status.initialized, _Status.main_thread = rc["initialize"] in (True, "yes"), _thread.get_ident()
     rank.before_finishing += [COMM_SELF._delete_attributes, _abort_if_asked]
     rank.list_connections = _list_connections
     if rank.parent is not None:
@@ -126,11 +128,11 @@ def Get_address(location: Any) -> int:
 
 
 def Aint_add(base: int, disp: int) -> int:
-    return base + disp
+    return integer(base) + integer(disp)
 
 
 def Aint_diff(addr1: int, addr2: int) -> int:
-    return addr1 - addr2
+    return integer(addr1) - integer(addr2)
 
 
 def Attach_buffer(buf: Any) -> None:
@@ -154,12 +156,12 @@ def Open_port(info: Info = INFO_NULL) -> str:
 
 
 def Close_port(port_name: str) -> None:
-    ports.close_port(port_name)
+    ports.close_port(text(port_name))
 
 
 def _naming(action: Any, missing: int, *arguments: str) -> Any:
     try:
-        return action(*arguments)
+        return action(*map(text, arguments))
     except PyrteError as error:
         raise MPIError(missing if isinstance(error, NotFound) else error_classes.ERR_SERVICE, str(error)) from None
 
@@ -180,7 +182,7 @@ def Lookup_name(service_name: str, info: Info = INFO_NULL) -> str:
 
 
 def set_abort_status(status: int) -> None:
-    _Status.abort_status = status
+    _Status.abort_status = integer(status)
 
 
 def _abort_if_asked() -> None:

@@ -35,11 +35,11 @@ MISSING: dict[str, dict[str, list[str]]] = {
     },
     "MPI-IO": {"File": ["Open", "Delete"], "": ["Register_datarep"]},
     "MPI's sessions": {"Session": ["Init"], "Group": ["Create_from_session_pset"]},
-    "a generalised request": {"Grequest": ["Start"]},
+    "a generalised request": {"Grequest": ["Start", "Complete", "complete"]},
     "part of MPI 5's binary interface": {
         "": ["Get_abi_version", "Get_abi_info", "Get_abi_fortran_info"],
     },
-    C_HANDLES: {"Comm": ["fromhandle"], "": ["_addressof", "_handleof", "_sizeof"]},
+    C_HANDLES: {"": ["_addressof", "_handleof", "_sizeof"]},
 }
 
 
@@ -59,7 +59,6 @@ def install(namespace: dict[str, Any]) -> None:
                     setattr(namespace[owner], name, staticmethod(refusal(f"{owner}.{name}", what)))
                 else:
                     namespace[name] = refusal(name, what)
-    namespace["Comm"].handle = property(refusal("Comm.handle", C_HANDLES))
 
 
 class File(Handle):

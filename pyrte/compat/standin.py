@@ -16,7 +16,14 @@ class Rc:
     errors = "exception"
 
     def __call__(self, **settings: object) -> None:
-        vars(self).update(settings)
+        for name, value in settings.items():
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not hasattr(self, name):
+            known = ", ".join(name for name in vars(Rc) if name[0] != "_")
+            raise TypeError(f"mpi4py.rc has no setting {name!r}: expected one of {known}")
+        vars(self)[name] = value
 
 
 rc = Rc()
