@@ -150,6 +150,8 @@ def test_scatter_and_gather_may_have_room_to_spare(comm):
         assert (one[:count] == everyone[comm.rank]).all() and not one[count:].any()
         comm.Igather(everyone[comm.rank], many := np.zeros((comm.size, count + 3), int), 1).Wait()
         assert comm.rank != 1 or ((many[:, :count] == everyone).all() and not many[:, count:].any())
+        comm.Allgather(everyone[comm.rank], many := np.zeros((comm.size, count + 3), int))
+        assert (many[:, :count] == everyone).all() and not many[:, count:].any()
     if comm.rank == 2:
         with pytest.raises(MPI.Exception, match="16 bytes from rank 0 does not fit in 8"):
             comm.Scatter(None, np.zeros(1))

@@ -36,6 +36,11 @@ cdef class Blocks:
             self.blocks = [self.whole.slice(i * self.size, self.size) for i in range(self.count)]
         return self.blocks
 
+    cdef int narrow(self, size_t size) except -1:
+        """Use only the first `size` bytes of each of the equal blocks."""
+        self.blocks = [(<Data>block).slice(0, size) for block in self.listed()]
+        return 0
+
     cdef inline Span reach(self) noexcept:
         return reach_of_all(self.blocks) if self.whole is None else reach_of(self.whole)
 
@@ -127,6 +132,8 @@ cdef object allgather(Schedule s, sendbuf, recvbuf, int form):
     cdef Data mine = (target.listed()[s.context.rank] if is_in_place(sendbuf) and not s.context.inter else
                       target.contribution(parse_buffer(sendbuf, False), s.context))
     cdef bint on_board = form == REGULAR and target.size == mine.size and suits_board(s, mine.size)
+    if form == REGULAR and mine.size < target.size and not s.context.inter:
+        target.narrow(mine.size)  # there is room to spare, and every rank sends as much as this one
     s.open(ALLGATHER)
     if not (on_board and collect_on_board(s, mine, 0, mine.size, target.whole)):
         run_allgather(s, mine, target.listed())
