@@ -1,3 +1,4 @@
+# cython: embedsignature.format=clinic
 """The data plane: from a user's call through matching to a ring or a socket, in one translation unit.
 
 The GIL is the engine's lock: critical.pxi has the rule that goes with that.
@@ -6,6 +7,8 @@ The GIL is the engine's lock: critical.pxi has the rule that goes with that.
 include "engine/system.pxi"
 include "engine/critical.pxi"
 include "engine/uninterrupted.pxi"
+include "engine/integers.pxi"
+include "engine/numbering.pxi"
 include "engine/handle.pxi"
 
 # What is sent
@@ -16,8 +19,11 @@ include "engine/typemap.pxi"
 include "engine/arrays.pxi"
 include "engine/bufferspec.pxi"
 include "engine/rawbuffer.pxi"
+include "engine/bounds.pxi"
+include "engine/overlap.pxi"
 include "engine/encoder.pxi"
 include "engine/decoder.pxi"
+include "engine/dumper.pxi"
 include "engine/pickling.pxi"
 include "engine/kernels.pxi"
 include "engine/operator.pxi"
@@ -49,9 +55,12 @@ include "engine/movements.pxi"
 include "engine/reductions.pxi"
 include "engine/board.pxi"
 include "engine/collectives.pxi"
+include "engine/object_collectives.pxi"
 include "engine/agreement.pxi"
+include "engine/context_id.pxi"
 
 # What users hold
+include "engine/defaults.pxi"
 include "engine/datatype.pxi"
 include "engine/group.pxi"
 include "engine/grid.pxi"
