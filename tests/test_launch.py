@@ -250,7 +250,8 @@ def test_preload(lab):
 def test_a_preloaded_modules_generators_differ_unless_they_have_a_seed(lab):
     (lab.folder / "dice.py").write_text(
         "import random, numpy as np\nrandom.seed(1)\nnp.random.seed(2)\n"
-        "free = [random.Random(), np.random.default_rng(), np.random.RandomState(), np.random.default_rng().spawn(1)[0]]\n"
+        "free = [random.Random(), np.random.default_rng(), np.random.RandomState()]\n"
+        "free += np.random.default_rng().spawn(1)\n"
         "seeded = [random, np.random, random.Random(3), np.random.default_rng(4), np.random.RandomState(5)]\n"
     )
     code = "import dice, sys; print(*(one.random() for one in getattr(dice, sys.argv[1])))"

@@ -1,18 +1,15 @@
 """pyrte and mpi4py on MPICH get the same odd arguments. What mpi4py accepts must give the same result."""
 
 import fnmatch
-import importlib.util
 import json
-import subprocess
 import sys
 
-from harness import ROOT, require, require_programs
+from harness import LOOPBACK_ONLY, PYRTE, ROOT, mpich_for_mpi4py
 
 from pyrte.api.unsupported import MISSING
 
 REFUSED = "refused"
 CALLS = ROOT / "tests/odd_arguments.py"
-LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
 # mpi4py refuses these, and pyrte does what they can only mean.
 ALSO_ACCEPTED = [
     "*.periods with *",  # flags may be anything that is true or false
@@ -32,16 +29,6 @@ def outcomes_with(lab, *launcher, env=()):
     return json.loads(path.read_text())
 
 
-def outcomes_on_mpich(lab):
-    require(importlib.util.find_spec("mpi4py"), "needs mpi4py")
-    require_programs("mpicc.mpich", "mpiexec.mpich")
-    # mpi4py's wheels look for MPICH's library under the name that it has everywhere but on Debian.
-    library = subprocess.check_output(["mpicc.mpich", "-print-file-name=libmpich.so"], text=True).strip()
-    (lab.folder / "libmpi.so.12").symlink_to(library)
-    env = {"LD_LIBRARY_PATH": str(lab.folder), "MPI4PY_MPIABI": "mpich"}
-    return outcomes_with(lab, "mpiexec.mpich", "-n", 2, sys.executable, env=env)
-
-
 def may_differ(call, theirs, ours):
     if call.startswith("signature of ") and ours in (None, "[]"):
         owner, _, name = call.removeprefix("signature of ").partition(".")
@@ -50,7 +37,8 @@ def may_differ(call, theirs, ours):
 
 
 def test_odd_arguments_fare_as_on_mpi4py(lab):
-    theirs, ours = outcomes_on_mpich(lab), outcomes_with(lab, sys.executable, "-m", "pyrte", "-n", 2)
+    theirs = outcomes_with(lab, "mpiexec.mpich", "-n", 2, sys.executable, env=mpich_for_mpi4py(lab))
+    ours = outcomes_with(lab, *PYRTE, "-n", 2)
     assert len(theirs) > 2000 and 100 < list(theirs.values()).count(REFUSED) < 500
     differences = [
         f"{call}: mpi4py gives {outcome}, pyrte {ours.get(call)}"

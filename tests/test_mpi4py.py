@@ -7,7 +7,7 @@ import sys
 import sysconfig
 
 import pytest
-from harness import PYRTE, require, require_programs
+from harness import LOOPBACK_ONLY, PYRTE, require, require_programs
 
 from pyrte import MPI
 
@@ -91,8 +91,9 @@ def test_a_real_mpi_program_runs_as_a_ranks_child(lab, c_mpi):
         "from mpi4py import MPI; import os, subprocess; "
         "subprocess.run('./size && mpiexec.mpich -n 2 ./size', shell=True, check=True, env=dict(os.environ))"
     )
-    alone = ["unshare", "--net", "--map-root-user", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
-    assert sorted(lab.start(*alone, *PYRTE, "-n", 3, "-c", code).succeed().stdout.split()) == ["1"] * 3 + ["2"] * 6
+    assert (
+        sorted(lab.start(*LOOPBACK_ONLY, *PYRTE, "-n", 3, "-c", code).succeed().stdout.split()) == ["1"] * 3 + ["2"] * 6
+    )
 
 
 def test_an_extension_that_calls_a_c_mpi_is_refused(lab, c_mpi):

@@ -197,7 +197,7 @@ cdef class Message(Handle):
         if nobody:
             receive.done = True
         else:
-            (<Arrival>self._state).hand_to(receive)
+            receive_matched(receive, <Arrival>self._state)
         self.finish()
         return receive
 

@@ -56,11 +56,3 @@ def in_critical_section():
 def require_gil():
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         raise PyrteError("pyrte needs the GIL, which was forced off: unset PYTHON_GIL, and leave out -X gil=0")
-
-
-cdef list new_list():
-    """An empty list, made without a chance for finalizers to run."""
-    enter_critical()
-    cdef list result = []
-    leave_critical()
-    return result

@@ -165,7 +165,7 @@ cdef inline void take_unexpected(Arrival arrival) noexcept:
 
 cdef list items_in(Table* table, bint exact):
     """With `exact`, only what is filed under no wildcard: that is each unexpected message once."""
-    cdef list items = new_list()
+    cdef list items = []  # first: making it may run a finalizer
     cdef size_t i
     cdef Node* node
     for i in range(table.mask + 1):

@@ -40,14 +40,18 @@ cdef class Job:
 
     cdef Peer peer(self, uint32_t vpid):
         cdef Peer peer = self.peers.get(vpid)
-        if peer is None:
+        if peer is not None:
+            return peer
+        enter_critical()
+        try:
             peer = Peer.__new__(Peer)
             peer.name = <uint64_t>self.jobid << 32 | vpid
-            peer.job = self
-            peer.gone = vpid in self.gone
-            peer.links = new_list()
+            peer.job, peer.links = self, []
+            peer.gone = vpid in self.gone or self.ended is not None
             if self.ended is None:
                 self.peers[vpid] = peer
+        finally:
+            leave_critical()
         return peer
 
 

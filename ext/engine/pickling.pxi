@@ -15,6 +15,7 @@ cdef enum:
     HIGHEST_PROTOCOL = 5
     INLINE_SIZE = 96
 
+cdef list NO_ARRAYS = []
 cdef object default_protocol = HIGHEST_PROTOCOL, default_threshold = 256 * KiB
 
 
@@ -149,29 +150,34 @@ cdef class Pickled(Data):
         return 0
 
     cdef int dump(self, obj) except -1:
-        cdef Encoder out
-        cdef list arrays
-        cdef int i
+        cdef list arrays = None
         if not pickler.is_usual:  # a program's own `loads` must see the whole object, as pickle writes it
             return self.adopt(dump_with_pickle(obj, None) if pickler.dumps_as_usual else pickler.dumps(obj))
-        if encode_simple(obj, &out):
-            self.size = out.cursor - scratch
-            if self.size <= INLINE_SIZE:
-                self.address = self.small
-            else:
-                self.allocate(self.size)
-            memcpy(self.address, scratch, self.size)
-            if out.arrays:
-                arrays = new_list()  # no finalizer may run, and encode, while the arrays are only noted
-                for i in range(out.arrays):
-                    arrays.append(<object>separate_arrays[i])
-                self.assemble([array_memory(array) for array in arrays])
-            return 0
-        arrays = []
-        self.adopt(dump_with_pickle(obj, arrays))
-        if arrays:
-            self.assemble(arrays)
-        return 0
+        enter_critical()  # the encoder has one scratch buffer, and only notes where the arrays are
+        try:
+            arrays = self.dump_simple(obj)
+        finally:
+            leave_critical()
+        if arrays is None:
+            arrays = []
+            self.adopt(dump_with_pickle(obj, arrays))
+        elif arrays:
+            arrays = [array_memory(array) for array in arrays]
+        return self.assemble(arrays) if arrays else 0
+
+    cdef inline list dump_simple(self, obj):
+        """Returns the arrays that stay out of the pickle, or None if `obj` is not simple."""
+        cdef Encoder out
+        cdef int i
+        if not encode_simple(obj, &out):
+            return None
+        self.size = out.cursor - scratch
+        if self.size <= INLINE_SIZE:
+            self.address = self.small
+        else:
+            self.allocate(self.size)
+        memcpy(self.address, scratch, self.size)
+        return [<object>separate_arrays[i] for i in range(out.arrays)] if out.arrays else NO_ARRAYS
 
     cdef int adopt(self, pickled) except -1:
         cdef Data data = raw_memory(pickled, False)

@@ -328,12 +328,18 @@ cdef inline Receive new_receive(Context context, Members senders, int source, in
 
 cdef inline int start_receive(Receive receive, uint64_t channel) except -1:
     require_running()
+    if receive.rank != ANY_SOURCE:
+        receive.senders.peer(receive.rank)  # making the Peer could let a finalizer take in the message after the look
     cdef Arrival arrival = find_unexpected(channel, receive.rank, receive.tag)
     if arrival is None:
         return post(receive, channel)
+    take_unexpected(arrival)
+    return receive_matched(receive, arrival)
+
+
+cdef inline int receive_matched(Receive receive, Arrival arrival) except -1:
     enter_critical()
     try:
-        take_unexpected(arrival)
         return arrival.hand_to(receive)
     finally:
         leave_critical()

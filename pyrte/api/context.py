@@ -46,6 +46,7 @@ class CommState(engine.Context):
             for jobid in self._jobs:
                 rank.communicators[jobid] = rank.communicators.get(jobid, 0) + 1
         reporting.contexts.add(self)
+        self.sole_receiver = True
         return self
 
     def unregister(self) -> None:

@@ -51,16 +51,13 @@ def world() -> Intracomm:
     INFO_ENV.update(maxprocs=str(rank.map.size), host=rank.node["hostname"], thread_level="MPI_THREAD_MULTIPLE")
     _Status.initialized, _Status.main_thread = rc["initialize"] in (True, "yes"), _thread.get_ident()
     rank.before_finishing += [COMM_SELF._delete_attributes, _abort_if_asked]
-    rank.list_connections = _list_connections
+    if rank.options.wants_connections:
+        from pyrte.api.connections import for_report  # now: nothing can be imported when the rank finishes
+
+        rank.list_connections = for_report
     if rank.parent is not None:
         parent._state = dynamic.greet_parent(COMM_WORLD._live(), rank.parent)
     return COMM_WORLD
-
-
-def _list_connections() -> list[Any]:
-    from pyrte.api.connections import for_report
-
-    return for_report()
 
 
 def Init() -> None:
