@@ -30,7 +30,7 @@ def synthetic(seed):
 def intersecting(source, kind, sets):
     """For each set, the logical indexes of the objects that hwloc-calc says it meets."""
     questions = "".join(" ".join(f"pu:{cpu}" for cpu in cpus) + "\n" for cpus in sets)
-    command = ["hwloc-calc", "-i", source, "--disallowed", "--quiet", "--pi", "--lo", "--intersect", kind]
+    command = ["hwloc-calc", "-i", source, "--whole-system", "--quiet", "--pi", "--lo", "--intersect", kind]
     answers = subprocess.run(command, input=questions, capture_output=True, text=True).stdout.splitlines()
     answers = answers[-len(sets) :] or [""] * len(sets)  # after a banner; none if the machine lacks that level
     return [{int(index) for index in line.split(",") if index.isdigit()} for line in answers]

@@ -7,7 +7,8 @@ import os
 from pyrte._linux import memory_file
 from pyrte.errors import PyrteError
 
-TYPES = ("package", "l3cache", "l2cache", "l1cache", "core", "pu", "numa")
+# To hwloc 1, "l1cache" could mean the cache for instructions too.
+TYPES = ("package", "l3cache", "l2cache", "l1dcache", "core", "pu", "numa")
 SPARE_NUMA_NODES = 64  # they may outnumber the CPUs
 
 
@@ -44,7 +45,7 @@ class Query:
             environment.pop(name, None)
         self._pid = os.posix_spawn(
             self._program,
-            [self._program, *source, "--disallowed", "--taskset"],
+            [self._program, *source, "--whole-system", "--taskset"],  # hwloc before 2.1 has no --disallowed
             environment,
             file_actions=[(os.POSIX_SPAWN_DUP2, file, target) for target, file in enumerate(self._files)],
         )
