@@ -41,9 +41,10 @@ def _switches() -> dict[str, str]:
     switches: dict[str, str] = {}
     for line in _ask("scontrol", "show", "topology"):
         fields = dict(word.partition("=")[::2] for word in line.split())
-        if fields.get("Level") == "0" and "SwitchName" in fields:
+        # Slurm's smallest blocks stand for leaf switches, as in the address that it gives a task.
+        if leaf := fields.get("SwitchName") if fields.get("Level") == "0" else fields.get("BlockName"):
             for name in hostlist.expand(fields.get("Nodes", ""), "scontrol show topology"):
-                switches.setdefault(name, fields["SwitchName"])
+                switches.setdefault(name, leaf)
     return switches
 
 
