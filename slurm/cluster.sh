@@ -10,7 +10,8 @@
 #   STATE        where the cluster keeps its files (default: /tmp/pyrte-cluster)
 #   NODES        how many nodes (default: 4)
 #   FEATURES     each node's features, separated by spaces (default: cu0 for the first half, cu1 for the second)
-#   CPU_SPEC, TASK_PLUGIN, EXTRA_CONF    for slurm.conf
+#   CPU_SPEC, TASK_PLUGIN, MPI_DEFAULT, EXTRA_CONF    for slurm.conf
+#   GRES         the lines of gres.conf
 set -euo pipefail
 SELF=$(readlink -f "$0")
 export STATE=${STATE:-/tmp/pyrte-cluster}
@@ -90,7 +91,7 @@ SelectTypeParameters=CR_Core
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,bf_interval=1
 TopologyPlugin=topology/tree
-MpiDefault=none
+MpiDefault=${MPI_DEFAULT:-none}
 ReturnToService=2
 KillWait=2
 END
@@ -105,6 +106,7 @@ SwitchName=leaf0 Nodes=n[1-$half]
 SwitchName=leaf1 Nodes=n[$((half + 1))-$NODES]
 SwitchName=spine Switches=leaf[0-1]
 END
+    [ -z "${GRES:-}" ] || echo "$GRES" > "$STATE/gres.conf"
     case $(slurmd -V) in *\ 2[0-3].*) cgroup=cgroup/v1 ;; esac  # older versions lack "disabled"; none is mounted
     echo "CgroupPlugin=$cgroup" > "$STATE/cgroup.conf"
 }

@@ -2,21 +2,18 @@
 # Runs the Slurm tests on the Slurm of another Debian release, in a throwaway root:
 #   slurm/test_other_version.sh trixie      (Slurm 24.11; forky has 26.05)
 # It needs root and debootstrap. MIRROR is the Debian mirror; by default it is debootstrap's.
+# With KEEP=FOLDER the root stays there, and the next run only installs pyrte again.
 set -euo pipefail
 release=${1:?usage: $0 DEBIAN_RELEASE [pytest arguments]}
 shift
 cd "$(dirname "$0")/.."
-root=$(mktemp -d -p /var/tmp)
-trap 'rm -rf --one-file-system "$root"' EXIT
-chmod 755 "$root"
-
-# An old debootstrap does not know a new release by name, but the script for sid fits them all.
-debootstrap --variant=minbase "$release" "$root" "${MIRROR:-}" sid > /dev/null
-mkdir "$root/pyrte" "$root/old"
-tar -c --exclude '*.so' --exclude __pycache__ ./*.md LICENSE pyproject.toml setup.py examples ext pyrte slurm tests |
-    tar -x -C "$root/pyrte"
-printf '#!/bin/sh\nexit 101\n' > "$root/usr/sbin/policy-rc.d"  # no package may start its service
-chmod +x "$root/usr/sbin/policy-rc.d"
+if [ -n "${KEEP:-}" ]; then
+    root=$(readlink -m "$KEEP")
+    [ ! -e "$root" ] || [ -d "$root/wheels" ] || { echo "$root is not a root that this script finished" >&2; exit 1; }
+else
+    root=$(mktemp -d -p /var/tmp)
+    trap 'rm -rf --one-file-system "$root"' EXIT
+fi
 
 inside() {
     # The cluster's hosts enter mount namespaces, which would leave a mere chroot. Bash stays, to reap orphans.
@@ -25,12 +22,26 @@ inside() {
         mount --bind "$0" "$0"; mount --rbind /dev "$0/dev"; mount --rbind /sys "$0/sys"; mount -t proc proc "$0/proc"
         cd "$0"; pivot_root . old; cd /pyrte; env -i PATH=/usr/bin:/usr/sbin HOME=/root "$@"; exit' "$root" "$@"
 }
-inside DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
-    slurm-wlm munge iproute2 hwloc-nox gcc libc6-dev python3-dev python3-venv hostname mawk procps > /dev/null
-version=$(inside python3 -c 'import sys; print(*sys.version_info[:2], sep=".")')
-python3 -m pip download -q --python-version "$version" --only-binary :all: -d "$root/wheels" \
-    Cython setuptools pyzmq hypothesis mpi4py numpy pytest pytest-timeout
-inside python3 -m venv /venv
+
+if [ ! -d "$root/wheels" ]; then
+    # An old debootstrap does not know a new release by name, but the script for sid fits them all.
+    debootstrap --variant=minbase "$release" "$root" "${MIRROR:-}" sid > /dev/null
+    chmod 755 "$root"
+    mkdir "$root/pyrte" "$root/old"
+    printf '#!/bin/sh\nexit 101\n' > "$root/usr/sbin/policy-rc.d"  # no package may start its service
+    chmod +x "$root/usr/sbin/policy-rc.d"
+    inside DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+        slurm-wlm munge iproute2 hwloc-nox gcc libc6-dev python3-dev python3-venv hostname mawk procps bsdutils > /dev/null
+    inside python3 -m venv /venv
+    version=$(inside python3 -c 'import sys; print(*sys.version_info[:2], sep=".")')
+    python3 -m pip download -q --python-version "$version" --only-binary :all: -d "$root/wheels" \
+        Cython setuptools pyzmq hypothesis mpi4py numpy pytest pytest-timeout
+fi
+
+rm -rf --one-file-system "$root/pyrte"
+mkdir "$root/pyrte"
+tar -c --exclude '*.so' --exclude __pycache__ ./*.md LICENSE pyproject.toml setup.py examples ext pyrte slurm tests |
+    tar -x -C "$root/pyrte"
 inside /venv/bin/pip install -q --no-index --find-links /wheels -e '.[test]'
 inside slurmd -V
-inside REQUIRE_ALL_TESTS=1 /venv/bin/python -m pytest -q tests/test_slurm.py "$@"
+inside REQUIRE_ALL_TESTS=1 /venv/bin/python -m pytest -q tests/test_slurm*.py "$@"
