@@ -40,7 +40,7 @@ def _program(name: str, without: str) -> str:
 
 
 def _slurm_place() -> str:
-    if slurm.step_id() is not None:
+    if slurm.in_unclaimed_step() or slurm.in_claimed_step():
         return (
             f"in step {slurm.step_id()}, task {os.environ.get('SLURM_PROCID')} of {os.environ['SLURM_STEP_NUM_TASKS']}"
         )

@@ -44,4 +44,5 @@ class Setup:
         # The root of a LAUNCHED job
         self.request: Request | None = None
         self.host_daemons: list[int] = []  # the daemon of each of request.hosts
+        self.on_start: Callable[[Daemon], None] | None = None  # once the daemon handles signals
         self.programs: list[dict[str, Any]] = []

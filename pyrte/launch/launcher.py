@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from pyrte import slurm
 from pyrte.daemon.setup import LAUNCHED, Setup
 from pyrte.errors import PyrteError
+from pyrte.hardware.hwloc import find_program
 from pyrte.launch.node import run_daemon
 from pyrte.names import new_token
 from pyrte.placement.plan import Host, Request
@@ -15,6 +17,7 @@ from pyrte.wire import channel as channels
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from pyrte.daemon.node import Daemon
     from pyrte.hardware.hwloc import Query
     from pyrte.options import Options, Program
 
@@ -80,20 +83,55 @@ def _among(hosts: list[Host], known: list[Host], keep_slots: bool = False) -> li
 
 
 def launch(options: Options, programs: list[Program], query: Query) -> int:
-    request = make_request(options, programs)
+    request, allocated = make_request(options, programs), bool(slurm.allocation())
     names = [os.uname().nodename]
     setup = Setup(LAUNCHED, options, f"{os.geteuid()}-{new_token()}", names)
+    elsewhere = []
     for host in request.hosts:
-        if not is_this_host(host.name):
+        if not is_this_host(host.name) or (allocated and _needs_a_step(host.name, len(request.hosts))):
+            setup.host_daemons.append(len(names))
             names.append(host.name)
+            elsewhere.append(host)
         elif 0 in setup.host_daemons:
             raise PyrteError(f'{host.source}: "{host.name}" is this machine, which was already named "{names[0]}"')
         else:
+            setup.host_daemons.append(0)
             names[0] = host.name
-        setup.host_daemons.append(0 if is_this_host(host.name) else len(names) - 1)
     setup.request, setup.programs, setup.topology_query = request, [vars(program) for program in programs], query
-    if len(names) > 1:
+    if elsewhere:
         from pyrte.launch import remote
 
-        remote.prepare(setup, [host for host in request.hosts if not is_this_host(host.name)])
+        remote.prepare(setup, elsewhere, allocated)
+    elif allocated:
+        from pyrte.slurm import origin
+
+        if origin.in_batch_script():
+            setup.on_start = _relay_signals
+    if (step := slurm.step_id()) is not None:
+        os.environ[slurm.CLAIMED] = step
     return run_daemon(setup, channels.listen(setup.socket_name))
+
+
+def _needs_a_step(node: str, host_count: int) -> bool:
+    """Whether ranks on this node must be started through srun, to get what the job has here."""
+    from pyrte.slurm import job, origin
+
+    missing = job.missing_here(node)
+    if missing is None:
+        return False
+    # A step would start outside the container, where this interpreter is not.
+    contained = any(name in os.environ for name in ("APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"))
+    if find_program("srun") is not None and not (contained and host_count == 1):
+        return True
+    if origin.inside_job():
+        sys.stderr.write(
+            f"pyrte: the ranks get this task's {missing}, not all that the job has on {node}, since srun cannot start "
+            "them from here. To use all, run pyrte in a batch script or as `srun python -m pyrte`.\n"
+        )
+    return False
+
+
+def _relay_signals(daemon: Daemon) -> None:
+    from pyrte.launch import signal_relay
+
+    daemon.at_exit.append(signal_relay.start(daemon.loop, lambda number: os.kill(os.getpid(), number)))

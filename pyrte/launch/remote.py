@@ -1,4 +1,4 @@
-"""Starting daemons on other hosts: with one srun inside an allocation, otherwise over ssh, as a tree.
+"""Starting daemons on other hosts: with srun inside an allocation, otherwise over ssh, as a tree.
 
 A daemon's orders, with the job's secret, go through its standard input and never a command line.
 """
@@ -21,8 +21,8 @@ from pyrte.errors import PyrteError
 from pyrte.hardware.network import local_addresses
 from pyrte.names import new_token
 from pyrte.options import Options
-from pyrte.placement import hostlist
 from pyrte.rank.joining import DAEMON_CODE, PACKAGE_PARENT
+from pyrte.slurm import srun
 from pyrte.wire.channel import decode, encode
 from pyrte.wire.tree import ROOT, parent_of
 
@@ -34,9 +34,9 @@ DAEMON = [sys.executable, "-c", DAEMON_CODE, PACKAGE_PARENT]
 FORWARDED = ("PYTHON", "PYRTE_")  # over ssh, besides -x; srun forwards everything
 
 
-def prepare(setup: Setup, hosts: list[Host]) -> None:
+def prepare(setup: Setup, hosts: list[Host], allocated: bool) -> None:
     setup.secret, setup.salt = os.urandom(32), new_token()
-    if slurm.allocation():
+    if allocated:
         setup.start_children = _start_with_srun
         return
     setup.start_children = _start_with_ssh
@@ -94,6 +94,7 @@ def read_setup() -> Setup:
         sys.path[1:1] = [path for path in orders["environment"].get("PYTHONPATH", "").split(os.pathsep) if path]
     else:
         setup.parent = orders["parent"] if parent_of(index) == ROOT else None
+        srun.restore(orders["environment"])
         os.environ[slurm.CLAIMED] = str(slurm.step_id())
     try:
         os.chdir(orders["directory"])
@@ -115,14 +116,9 @@ def _start_with_ssh(daemon: Daemon, port: int) -> None:
 
 
 def _start_with_srun(daemon: Daemon, port: int) -> None:
-    nodes = hostlist.compress(daemon.setup.hosts[1:])
-    count = len(daemon.setup.hosts) - 1
-    command = ["srun", f"--nodelist={nodes}", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
-    command += ["--whole", "--overlap", "--mpi=none", "--input=all", "--export=ALL", "--wait=0"]
-    # These describe the user's tasks, and srun would apply them to the daemons.
-    inherited = ("SLURM_CPU_BIND", "SLURM_DISTRIBUTION", "SLURM_HOSTFILE", "SLURM_NTASKS_PER", "SRUN_CPUS_PER_TASK")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
-    _run(daemon, [*command, "--quiet", *DAEMON], _orders(daemon.setup, port, None), nodes, environment)
+    for step in srun.for_daemons(daemon.setup.hosts[1:]):
+        orders = _orders(daemon.setup, port, None) | {"environment": step.withheld}
+        _run(daemon, step.command(*DAEMON), orders, step.nodes, step.environment)
 
 
 def _run(daemon: Daemon, command: list[str], orders: dict[str, Any], where: str, environment: dict[str, str]) -> None:
@@ -145,6 +141,10 @@ def _run(daemon: Daemon, command: list[str], orders: dict[str, Any], where: str,
         while process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.002)
         process.terminate()
+        try:
+            process.wait(1)
+        except subprocess.TimeoutExpired:  # srun waits for a node that is cut off, and would keep our output open
+            process.kill()
 
     daemon.loop.after(0.05, check)
     daemon.at_exit.append(collect)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import select
 import socket
+import stat
+import struct
 
 from pyrte.errors import PyrteError
 
@@ -14,6 +18,28 @@ SHARE_OF_JOIN_TIMEOUT = 0.7  # the rest goes to finding out who is missing
 def parse_reply(text: str) -> dict[str, str]:
     """Fields as in "cmd=kvs-get-response;rc=0;". pyrte's own values never hold a semicolon."""
     return {key: value for key, _, value in (field.partition("=") for field in text.split(";")) if key}
+
+
+def leads_to_slurm(fd: int) -> bool:
+    """Whether PMI_FD can be used. Slurm serves it once, so an earlier program of the task may have used it up; and
+    `subprocess` closes it, after which the number may belong to any other file.
+    """
+    try:
+        if not stat.S_ISSOCK(os.fstat(fd).st_mode):
+            return False
+        with socket.socket(fileno=os.dup(fd)) as link:
+            if link.family != socket.AF_UNIX or link.getsockname() or link.getpeername():
+                return False  # Slurm's is one of a pair, which have no names
+            pid, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if pid and uid == os.geteuid():  # otherwise its maker is another user, or outside this container
+            with open(f"/proc/{pid}/comm", "rb") as name:
+                if not name.read().startswith(b"slurmstepd"):
+                    return False
+    except OSError:
+        return False
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return not poller.poll(0)  # the server never speaks first, so this would be its hanging up
 
 
 class Client:
@@ -44,7 +70,11 @@ class Client:
         self._command("kvs-put", key=key, value=value)
 
     def fence(self) -> None:
-        self._command("kvs-fence")
+        try:
+            self._command("kvs-fence")
+        except TimeoutError:
+            self._socket.shutdown(socket.SHUT_RD)  # tells the task's next program that this is used up
+            raise
 
     def get(self, key: str) -> str | None:
         reply = self._command("kvs-get", jobid="", srcid="-1", key=key)
