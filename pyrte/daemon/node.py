@@ -144,6 +144,8 @@ class Daemon:
                     self.loop.on_signal(number, self._caught)
         if self.setup.mode == LAUNCHED and self.root is not None:
             self.loop.on_signal(signal.SIGTSTP, self._suspend)
+        if self.setup.on_start is not None:
+            self.setup.on_start(self)
         if self._mesh is not None:
             self.gateway.expose()
         if self.setup.mode == LAUNCHED:
