@@ -253,15 +253,16 @@ def test_a_killed_daemon_ends_the_job(lab, cluster, host):
     assert result.returncode and result.stderr.count("pyrte:") == 1 and f"lost {host}" in result.stderr
 
 
-def test_a_node_that_is_cut_off(lab, cluster):
-    job = ready(cluster.srun(lab, "-N3", "--node-timeout", 2, stuck), 3)
-    cluster.shell("login", "ip link set v2 nomaster")
-    try:
-        eventually(lambda: not any("app1" in command and "srun" not in command for command in lab.processes().values()))
-    finally:
-        cluster.shell("login", "ip link set v2 master br0")
-    result = job.result(60)
-    assert result.returncode and "lost n2: it has been silent for 2 s" in result.stderr
+@pytest.mark.cluster
+@pytest.mark.parametrize("node", [1, 2])
+def test_a_node_that_is_cut_off(lab, tmp_path, node):
+    """On a cluster of its own, since Slurm takes long to trust the node again."""
+    with clusters.running(tmp_path, NODES="3") as cluster:
+        job = ready(cluster.srun(lab, "-N3", "--node-timeout", 2, stuck), 3)
+        cluster.shell("login", f"ip link set v{node} nomaster")
+        result = job.result(40)
+        assert result.returncode and f"lost n{node}: it has been silent for 2 s" in result.stderr
+        eventually(lambda: not lab.processes())
 
 
 def test_a_suspended_job_is_not_taken_for_dead(lab, cluster):

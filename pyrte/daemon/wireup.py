@@ -9,8 +9,9 @@ import subprocess
 import time
 from typing import TYPE_CHECKING
 
-from pyrte import home
+from pyrte import home, slurm
 from pyrte.daemon.mesh import Mesh, derived_ports, key_pair
+from pyrte.daemon.setup import STEP
 from pyrte.errors import PyrteError
 from pyrte.hardware.network import candidate_paths, local_addresses
 from pyrte.wire import pmi2
@@ -18,6 +19,8 @@ from pyrte.wire.tree import ROOT, parent_of
 
 if TYPE_CHECKING:
     from pyrte.daemon.node import Daemon
+
+REPORT_TIME = 1.0  # for the report to reach srun, and for the other nodes' ranks to end
 
 
 def connect_daemons(daemon: Daemon) -> Mesh:
@@ -47,9 +50,28 @@ def connect_daemons(daemon: Daemon) -> Mesh:
 
 
 def _new_mesh(daemon: Daemon, keys: tuple[bytes, bytes]) -> Mesh:
-    return Mesh(
-        daemon.loop, daemon.index, keys, daemon.options.node_timeout, daemon.tree.receive, daemon.lose_neighbour
-    )
+    cancelling = False
+
+    def lose(neighbour: int, reason: str) -> None:
+        nonlocal cancelling
+        if daemon.setup.mode == STEP and "silent" in reason and not cancelling:
+            # The report comes from the root's side of the cut, so the other side gives it more time.
+            delay = REPORT_TIME if neighbour in daemon.tree.children else 3 * REPORT_TIME
+            daemon.at_exit.append(lambda: _cancel_step(delay))
+            cancelling = True
+        daemon.lose_neighbour(neighbour, reason)
+
+    return Mesh(daemon.loop, daemon.index, keys, daemon.options.node_timeout, daemon.tree.receive, lose)
+
+
+def _cancel_step(delay: float) -> None:
+    """srun would wait for the tasks of a node that is cut off until Slurm gives the node up, which takes minutes."""
+    time.sleep(delay)
+    try:
+        # With --signal=KILL, scancel would go straight to the nodes, and srun would not be told.
+        subprocess.run(["scancel", str(slurm.step_id())], stdin=subprocess.DEVNULL, capture_output=True, timeout=5)
+    except (OSError, subprocess.TimeoutExpired):  # in a container, or on the wrong side of the cut
+        pass
 
 
 def own_addresses() -> list[str]:
