@@ -157,6 +157,8 @@ class Daemon:
                 self._mesh.may_be_suspended.add(ROOT)
         self.loop.after(self.deadline - self.loop.now(), self._check_wire_up)
         self.signals.listen()
+        if self.setup.on_start is not None:
+            self.setup.on_start(self)
         if self._mesh is not None:
             self.gateway.expose()
         if self.setup.mode == LAUNCHED:
@@ -175,7 +177,7 @@ class Daemon:
         within = f"within {self.options.join_timeout:g} s (--join-timeout)"
         advice = "Every task of the step must run pyrte."
         if self.setup.mode == STEP and self.setup.pmi_fd is None:
-            advice += " If the nodes do not share ~/.pyrte, add --mpi=pmi2 to srun."
+            advice += " The nodes must share ~/.pyrte, unless this is the first program of an `srun --mpi=pmi2`."
         elif self.setup.mode == LAUNCHED:
             advice = "The nodes must be able to open TCP connections to each other."
         if self.index != ROOT and parent_of(self.index) not in joined:
