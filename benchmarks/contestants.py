@@ -28,7 +28,7 @@ class Contestant:
             subprocess.run([self.folder / "bin/pip", "install", "-q", "mpi4py", "numpy", package], check=True)
 
     def command(self, ranks, *program):
-        if self.name == "pyrte":
+        if self.name not in PACKAGES:
             return [self.folder / "bin/python", "-m", "pyrte", "-n", str(ranks), *program]
         flags = ["--allow-run-as-root", "--oversubscribe"] if self.name == "Open MPI" else []
         return [self.folder / "bin/mpiexec", *flags, "-n", str(ranks), self.folder / "bin/python", *program]
@@ -39,8 +39,13 @@ class Contestant:
         environment["FI_PROVIDER_PATH"] = str(self.folder / "lib/libfabric")
         if setting == "refused":
             environment["BENCHMARK_REFUSE_PEERS"] = "1"
-        return environment | (OVER_TCP[self.name] if setting == "tcp" else {})
+        return environment | (OVER_TCP.get(self.name, OVER_TCP["pyrte"]) if setting == "tcp" else {})
 
 
 def everyone(folder: Path):
     return [Contestant(name, folder / package) for name, package in ({"pyrte": "pyrte"} | PACKAGES).items()]
+
+
+def two_builds(other: Path):
+    """The pyrte of this interpreter, and the one in another virtual environment."""
+    return [Contestant("pyrte", Path(sys.prefix)), Contestant("other build", other)]

@@ -16,7 +16,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from contestants import everyone
+from contestants import everyone, two_builds
 from table import ROWS
 
 HERE = Path(__file__).resolve().parent
@@ -133,9 +133,10 @@ def main():
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--peers", type=Path, default=HERE.parent / "build" / "peers", help="where to install them")
     parser.add_argument("--plot", type=Path, help="also draw the ratios, with matplotlib")
+    parser.add_argument("--against", type=Path, help="compare with the pyrte in this virtual environment instead")
     arguments = parser.parse_args()
-    contestants = everyone(arguments.peers.resolve())
-    if ISOLATED not in os.environ:
+    contestants = two_builds(arguments.against.resolve()) if arguments.against else everyone(arguments.peers.resolve())
+    if ISOLATED not in os.environ and not arguments.against:
         for contestant in contestants:
             contestant.install()
     isolate()

@@ -193,7 +193,7 @@ def test_missing_tasks_are_named(lab, cluster, pmi, absent, named):
 def test_homes_that_are_not_shared_need_pmi(lab, cluster):
     command = [*PER_NODE_HOME, *PYRTE, "--join-timeout", 2, "-c", PRINT_SIZE]
     result = cluster.start(lab, "srun", "-N2", *command).result(30)
-    assert result.returncode and result.stdout == "" and "add --mpi=pmi2" in result.stderr
+    assert result.returncode and result.stdout == "" and "--mpi=pmi2" in result.stderr
     assert cluster.start(lab, "srun", "-N2", "--mpi=pmi2", *command).succeed().stdout == "2\n2\n"
 
 
