@@ -31,9 +31,7 @@ MEDIUM = (10_000, 30_000, 100_000, 300_000, 1_000_000)
 ROWS = [
     *sized("Send/Recv", "ping_pong", {8: 2, 64: 2, 256: 2, 1000: 1.5, 4000: 1.1}, per=2),
     *sized("Send/Recv", "ping_pong", dict.fromkeys(MEDIUM, 1.1) | {4_000_000: 1.1, 32_000_000: 1.3}, per=2),
-    *sized(
-        "Send/Recv, Alloc_mem", "allocated_ping_pong", dict.fromkeys((10_000, 100_000, 1_000_000, 32_000_000), 2), per=2
-    ),
+    *sized("Send/Recv, Alloc_mem", "allocated_ping_pong", {100_000: 1.1, 1_000_000: 2, 32_000_000: 2}, per=2),
     *sized("Send/Recv, echoed", "echo", dict.fromkeys((60_000, 2_500_000), 1.1), per=2),
     *sized("Sendrecv", "swap", dict.fromkeys((20_000, 200_000, 3_000_000), 1)),
     *sized("Issend", "synchronous", {8: 1}),

@@ -5,7 +5,7 @@ Messages are copied through one registered block, so no provider has to register
 
 cimport cython
 from cpython.pycapsule cimport PyCapsule_New
-from fabric cimport Fabric, Route
+from ofi_calls cimport EndpointCalls, Route
 from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memset
@@ -211,7 +211,7 @@ cdef class Endpoint:
     cdef uint64_t posted, released  # receives, which are read in the order of posting, not of completion
     cdef pthread_t driver
     cdef uint64_t driving
-    cdef Fabric interface
+    cdef EndpointCalls interface
 
     def __init__(self, domains):
         """Use the best provider; if one of its domains is named in `domains`, that one."""
@@ -262,7 +262,7 @@ cdef class Endpoint:
             self.idle[i] = &self.slots[RECEIVES + i]
         self.idle_count = SENDS
         post_receives(self)
-        self.interface = Fabric(<void*>self, BUFFER_SIZE, reserve, submit, poll, received, release)
+        self.interface = EndpointCalls(<void*>self, BUFFER_SIZE, reserve, submit, poll, received, release)
         self.driving = True
         if pthread_create(&self.driver, NULL, drive, <void*>self):
             self.driving = False
@@ -270,7 +270,7 @@ cdef class Endpoint:
         return 0
 
     def capsule(self):
-        return PyCapsule_New(&self.interface, "pyrte.Fabric", NULL)
+        return PyCapsule_New(&self.interface, "pyrte.EndpointCalls", NULL)
 
     def insert(self, bytes address not None):
         """The handle by which sends name the endpoint at `address`."""

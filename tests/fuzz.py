@@ -28,7 +28,7 @@ def damage(draw, data):
 
 
 def frame(draw, ids):
-    kind, value = draw.randrange(1, 14), draw.choice((0, 0, 0, 1, 5000, *SIZES))
+    kind, value = draw.randrange(1, 13), draw.choice((0, 0, 0, 1, 5000, *SIZES))
     payload = draw.randbytes(draw.choice(SIZES[:6]))
     if kind in (2, 4, 5):  # a description of memory
         spans = [draw.choice(SIZES[:6] if draw.random() < 0.9 else SIZES) for _ in range(draw.choice((1, 1, 2, 3)))]

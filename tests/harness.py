@@ -133,9 +133,10 @@ class Lab:
     def pyrte(self, *words, **options):
         return self.start(*PYRTE, *words, **options)
 
-    def run(self, ranks, *words, timeout=100):
-        """A job that must succeed. Returns its output."""
-        return self.pyrte("-n", ranks, *words).succeed(timeout).stdout
+    def run(self, ranks, *words, timeout=100, **tuning):
+        """A job that must succeed, with the engine's thresholds set as given. Returns its output."""
+        env = {"PYRTE_TUNING": ",".join(f"{name}={value:d}" for name, value in tuning.items())} if tuning else {}
+        return self.pyrte("-n", ranks, *words, env=env).succeed(timeout).stdout
 
     def processes(self):
         """pid -> command line of every live process that descends from this test."""
@@ -165,14 +166,23 @@ class Lab:
                     process.kill()
 
 
-def on_ranks(*counts, transports=("sm",)):
-    """Makes a test of a function of COMM_WORLD, which passes if every rank returns."""
+def on_ranks(*counts, transports=("sm",), **tuning):
+    """Makes a test of a function of COMM_WORLD, which passes if every rank returns.
+
+    In shared memory, several ranks run both as if they shared CPUs and as if each had its own, whatever the machine.
+    """
+    cpus = {"shared_cpus": {"oversubscribed": True}, "own_cpus": {"oversubscribed": False}}
+    jobs = [
+        pytest.param(ranks, transport, cpus.get(kind, {}), id=f"{ranks}-{transport}-{kind}".rstrip("-"))
+        for ranks in counts
+        for transport in transports
+        for kind in (cpus if ranks > 2 and transport == "sm" and "oversubscribed" not in tuning else [""])
+    ]
 
     def decorate(function):
-        @pytest.mark.parametrize("transport", transports)
-        @pytest.mark.parametrize("ranks", counts)
-        def test(lab, ranks, transport):
-            lab.run(ranks, "--transports", transport, function)
+        @pytest.mark.parametrize(("ranks", "transport", "assumed"), jobs)
+        def test(lab, ranks, transport, assumed):
+            lab.run(ranks, "--transports", transport, function, **assumed, **tuning)
 
         return test
 

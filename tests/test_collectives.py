@@ -1,98 +1,15 @@
-"""Collectives, against the same arithmetic done by one rank."""
+"""Collectives: their results, their overlap with each other, and their errors."""
 
-import operator
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from collective_checks import check_buffer_collectives, check_object_collectives, check_order_and_bits, values
 from harness import ALL_TRANSPORTS, on_ranks
 
 from pyrte import MPI
-
-
-def values(rank, count):
-    return np.random.default_rng(rank).integers(-1000, 1000, count)
-
-
-def check_buffer_collectives(comm, counts=(0, 1, 700, 9001, 150_001)):
-    ranks, me = range(comm.size), comm.rank
-    for count, blocking in ((count, blocking) for count in counts for blocking in (True, False)):
-
-        def call(name, *arguments, blocking=blocking, **options):
-            result = getattr(comm, name if blocking else "I" + name.lower())(*arguments, **options)
-            assert blocking or result.Wait()
-
-        everyone, root = np.array([values(rank, count) for rank in ranks]), count % comm.size
-        mine, one, many = everyone[me].copy(), np.zeros(count, int), np.zeros_like(everyone)
-        call("Bcast", data := mine.copy(), root)
-        assert (data == everyone[root]).all()
-        call("Reduce", mine, one, MPI.MAX, root)
-        assert me != root or (one == everyone.max(0)).all()
-        call("Allreduce", mine, one)
-        call("Allreduce", MPI.IN_PLACE, data := mine.copy())
-        assert (one == everyone.sum(0)).all() and (data == one).all()
-        call("Scan", mine, one)
-        assert (one == everyone[: me + 1].sum(0)).all()
-        call("Exscan", mine, one)
-        assert me == 0 or (one == everyone[:me].sum(0)).all()
-        call("Gather", mine, many, root)
-        assert me != root or (many == everyone).all()
-        call("Scatter", everyone, one, root)
-        assert (one == mine).all()
-        call("Allgather", mine, many := np.zeros_like(everyone))
-        assert (many == everyone).all()
-        call("Alltoall", everyone + me, many)
-        assert (many == mine + np.c_[: comm.size]).all()
-        call("Reduce_scatter_block", everyone + me, one)
-        assert (one == comm.size * mine + sum(ranks)).all()
-        sizes = [count * rank // comm.size for rank in ranks]
-        call("Allgatherv", mine[: sizes[me]], [ragged := np.zeros(sum(sizes), int), sizes])
-        assert (ragged == np.concatenate([row[:size] for row, size in zip(everyone, sizes, strict=True)])).all()
-        assert (mine == everyone[me]).all()
-
-
-def check_object_collectives(comm):
-    ranks, me, last = list(range(comm.size)), comm.rank, comm.size - 1
-    assert comm.allreduce([me]) == comm.allgather(me) == ranks
-    assert comm.reduce(str(me), root=last) == ("".join(map(str, ranks)) if me == last else None)
-    assert comm.scan([me], operator.iadd) == ranks[: me + 1]
-    assert comm.exscan([me], operator.iadd) == (ranks[:me] or None)
-    assert comm.allreduce(2**70) == comm.size * 2**70
-    assert comm.allreduce((me % 2, me), MPI.MAXLOC) == (min(last, 1), min(last, 1))
-    assert comm.alltoall([(me, other) for other in ranks]) == [(other, me) for other in ranks]
-    assert comm.scatter(ranks if me == last else None, last) == me
-    assert comm.gather(me, last) == (ranks if me == last else None)
-    large = np.full(100_000, me)
-    assert (comm.bcast(large, last) == last).all()
-    assert (comm.allreduce(large, operator.iadd) == sum(ranks)).all()
-    assert [array[-1] for array in comm.allgather(large)] == ranks
-    assert (large == me).all()
-
-
-def check_order_and_bits(comm):
-    def compose(left, right, _):
-        a, b = (np.frombuffer(buffer, int).reshape(-1, 2, 2) for buffer in (left, right))
-        b[...] = a @ b
-
-    matrix, op = MPI.LONG.Create_contiguous(4).Commit(), MPI.Op.Create(compose, commute=False)
-    for count in (1, 20_000):
-        everyone = [values(rank, 4 * count).reshape(-1, 2, 2) % 3 for rank in range(comm.size)]
-        expected, result = everyone[0], np.zeros((count, 2, 2), int)
-        for factor in everyone[1:]:
-            expected = expected @ factor
-        comm.Allreduce([everyone[comm.rank], matrix], [result, matrix], op)
-        assert (result == expected).all()
-        comm.Reduce([everyone[comm.rank], matrix], [result := result * 0, matrix], op, comm.size - 1)
-        assert comm.rank != comm.size - 1 or (result == expected).all()
-        inexact, totals = (
-            np.random.default_rng(comm.rank).normal(size=4 * count) * 10.0**comm.rank,
-            np.zeros((2, 4 * count)),
-        )
-        comm.Allreduce(inexact, totals[0])
-        comm.Allreduce(inexact, totals[1])
-        assert len({*comm.allgather(totals[0].tobytes()), totals[1].tobytes()}) == 1
 
 
 @on_ranks(1, 2, 3, 7, transports=ALL_TRANSPORTS)
@@ -163,7 +80,7 @@ def test_scatter_and_gather_may_have_room_to_spare(comm):
 def test_small_collectives_that_repeat(comm):
     """They move to a faster path after a few calls, which must give the same bits, and give way to large values."""
     inexact, results = np.random.default_rng(comm.rank).normal(size=40) * 10.0**comm.rank, set()
-    for own in [comm.Dup() for _ in range(30)]:  # more than there are boards
+    for own in [comm.Dup() for _ in range(66 if comm.size < 9 else 5)]:  # more than there are boards
         for turn in range(12):
             own.Allreduce(MPI.IN_PLACE, total := inexact.copy())
             results.add((total.tobytes(), own.allreduce(inexact[0])))

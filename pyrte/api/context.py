@@ -66,9 +66,9 @@ class CommState(engine.Context):
             state._hierarchy = self._hierarchy
         return state
 
-    def teams(self, root: int) -> list[Team]:
+    def teams(self, root: int, small: bool) -> list[Team]:
         self._hierarchy = self._hierarchy or Hierarchy(self.local)
-        return self._hierarchy.teams(root)
+        return self._hierarchy.teams(root, small)
 
     def error(self, code: int, text: str) -> MPIError:
         error = MPIError(code, text)

@@ -1,80 +1,97 @@
-"""A communicator's ranks by node, switch and CU: the levels that its collectives work through."""
+"""A communicator's ranks by cache, NUMA node, package, node, switch and CU: the levels of its collectives."""
 
 from __future__ import annotations
 
-from pyrte._engine import Members, Team
+from functools import cached_property
+
+from pyrte._engine import Members, Team, current_tuning
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pyrte.jobmap import NodeRecord
-
-    Path = tuple[str | None, ...]
+    Place = tuple[str | int | None, ...]  # from the outermost level inwards; each prefix names a group of ranks
 
 IN_RANK_ORDER = -1
+NODE_DEPTH = 3
+LARGEST_TEAM = 16  # of ranks that share a cache, or are not bound to one
 
 
 class Hierarchy:
     def __init__(self, members: Members) -> None:
         self._members = members
-        nodes = [node for job in members.jobs.values() if job.record is not None for node in job.record.nodes]
-        known = all(job.record is not None for job in members.jobs.values())
-        self._on_node = len({node["node"] for node in nodes}) == 1
-        self._flat = self._on_node or not known
-        here = [job for job in members.jobs.values() if job.crowded]
+        records = [job.record for job in members.jobs.values()]
+        nodes = [node for record in records if record is not None for node in record.nodes]
         # Every member on the node must come to the same answer, which two daemons on one node need not.
-        self._crowded = any(len({node["node"] for node in job.record.nodes}) == len(job.record.nodes) for job in here)
-        if self._flat:
+        self._oversubscribed = any(
+            len({node["node"] for node in job.record.nodes}) == len(job.record.nodes)
+            for job in members.jobs.values()
+            if job.crowded
+        )
+        self._own: Place = (None,) * NODE_DEPTH
+        self._firsts: dict[Place, int] = {self._own: 0}  # each node's lowest rank
+        self._neighbours: range | list[int] = range(members.size)  # the ranks on this node
+        self._places: dict[str, Place] = {}
+        self._on_node = len({node["node"] for node in nodes}) == 1
+        if self._on_node or None in records:
             return
         # Switches and CUs need not nest. Whichever there are fewer of is the outer level.
         by_switch = len({node["switch"] for node in nodes}) < len({node["cu"] for node in nodes})
-        self._paths: dict[str, Path] = {}
         for node in sorted(nodes, key=lambda node: node["id"]):  # two jobs may know different things of a node
             outer = (node["switch"], node["cu"]) if by_switch else (node["cu"], node["switch"])
-            self._paths.setdefault(node["node"], (*outer, node["node"]))
-        self._own = self._path_of(members.rank)
-        self._first: dict[Path, int] = {}  # each group's lowest rank
-        self._neighbours = []
+            self._places.setdefault(node["node"], (*outer, node["node"]))
+        self._own, self._firsts, self._neighbours = self._node_of(members.rank), {}, []
         for rank in range(members.size):
-            path = self._path_of(rank)
-            if path not in self._first:
-                for length in range(4):
-                    self._first.setdefault(path[:length], rank)
-            if path == self._own:
+            self._firsts.setdefault(place := self._node_of(rank), rank)
+            if place == self._own:
                 self._neighbours.append(rank)
-        self._flat = self._on_node = len(self._neighbours) == members.size
+        self._on_node = len(self._neighbours) == members.size
 
-    def _path_of(self, rank: int) -> Path:
+    def _node_of(self, rank: int) -> Place:
+        if not self._places:
+            return self._own
         name = self._members.names[rank]
-        node: NodeRecord = self._members.jobs[name >> 32].record.node_of(name & 0xFFFFFFFF)
-        return self._paths[node["node"]]
+        return self._places[self._members.jobs[name >> 32].record.node_of(name & 0xFFFFFFFF)["node"]]
 
-    def teams(self, root: int) -> list[Team]:
-        """This rank's teams, from its node upwards. A group that holds `root` is led by it."""
+    @cached_property
+    def _within_node(self) -> dict[int, Place]:
+        """Where the neighbours are, if they are too many to combine in one step. They must all know the same."""
+        members, flat_ranks = self._members, current_tuning()["flat_ranks"]
+        if self._oversubscribed or len(self._neighbours) <= flat_ranks:
+            return {}
+        jobid = members.names[members.rank] >> 32
+        job = members.jobs[jobid]
+        places: dict[int, Place] = {}
+        counts: dict[Place, int] = {}
+        for rank in self._neighbours:
+            if not job.shares_memory_with(vpid := members.names[rank] - (jobid << 32)):
+                return {}
+            domain = job.domains.get(vpid, (-1, -1, -1))
+            counts[domain] = counts.get(domain, -1) + 1
+            places[rank] = (*self._own, *domain, counts[domain] // max(min(LARGEST_TEAM, flat_ranks), 2))
+        return places
+
+    def teams(self, root: int, small: bool) -> list[Team]:
+        """This rank's teams, from the nearest ranks upwards. A group that holds `root` is led by it."""
         me, size = self._members.rank, self._members.size
-        if self._flat or root == IN_RANK_ORDER:
-            return [Team(range(size), me, max(root, 0), True, self._on_node, self._on_node and self._crowded)]
-        root_path = self._path_of(root)
-
-        def leader(group: Path) -> int:
-            return root if root_path[: len(group)] == group else self._first[group]
-
+        inside = self._within_node if small else {}
+        if root == IN_RANK_ORDER or (len(self._firsts) == 1 and not inside):
+            return [Team(range(size), me, max(root, 0), True, self._on_node, self._on_node and self._oversubscribed)]
+        # The other nodes are known only by their leaders. A rank's own number ends its place, as the last level.
+        places = {rank: (*inside.get(rank, self._own), rank) for rank in self._neighbours}
+        places |= {rank: (*place, rank) for place, rank in self._firsts.items() if place != self._own}
+        places.setdefault(root, (*self._node_of(root), root))
         teams = []
-        for length in (3, 2, 1, 0):
-            group = self._own[:length]
-            inner = [path for path in self._first if len(path) == length + 1 and path[:length] == group]
-            ranks = self._neighbours if length == 3 else [leader(path) for path in inner]
+        for depth in reversed(range(len(places[me]))):
+            group = [rank for rank in sorted(places) if places[rank][:depth] == places[me][:depth]]
+            leaders: dict[Place, int] = {}
+            for rank in group:
+                if places[rank][: depth + 1] not in leaders or rank == root:
+                    leaders[places[rank][: depth + 1]] = rank
+            ranks, leader, on_node = list(leaders.values()), root if root in group else group[0], depth >= NODE_DEPTH
             if len(ranks) > 1:
-                top = all(path[:length] == group for path in self._first if len(path) == 3)
+                top = len(group) == len(places)
                 teams.append(
-                    Team(
-                        ranks,
-                        ranks.index(me),
-                        ranks.index(leader(group)),
-                        top,
-                        length == 3,
-                        length == 3 and self._crowded,
-                    )
+                    Team(ranks, ranks.index(me), ranks.index(leader), top, on_node, on_node and self._oversubscribed)
                 )
-            if leader(group) != me:
+            if leader != me:
                 break
         return teams

@@ -1,0 +1,18 @@
+# How often this rank has taken each path, so that a test can assert which one ran.
+
+cdef struct PathCounts:
+    # Records that it wrote to shared memory, and the cells that those named
+    uint64_t inbox, ring, cell, multicast_cell
+    uint64_t held_cell  # as the receiver
+    # Messages that it sent
+    uint64_t eager, offer, carried_offer, stream
+    # Direct copies that it made: how it reached the memory, in which direction, and whether the peer took part
+    uint64_t mapped_copy, kernel_copy, get, put, shared_copy
+    uint64_t board  # rounds
+    uint64_t background_turn
+
+cdef PathCounts path_counts
+
+
+def count_paths():
+    return path_counts

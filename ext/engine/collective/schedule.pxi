@@ -1,0 +1,334 @@
+# A collective is straight-line code that calls send, receive, wait, copy and combine on a Schedule.
+# A blocking collective performs each step at once; a non-blocking one records them for progress to play.
+
+cdef enum Action:
+    SEND, RECEIVE, WAIT, WAIT_FOR_LATEST, COPY, COMBINE, COMBINE_REST, UNPACK
+
+cdef enum:
+    COMBINE_ON_ARRIVAL_FROM = 256
+    CACHED_ROOTS = 64
+    IN_RANK_ORDER = -1  # in place of a root: one team of all ranks
+
+
+@cython.final
+cdef class Team:
+    """Ranks of a communicator's own group that do one level of a collective together."""
+
+    cdef readonly object ranks  # None for all of them, in order
+    cdef int size, index, leader
+    cdef bint top  # there is no level above
+    cdef bint on_node, oversubscribed
+
+    def __init__(self, ranks, int index, int leader, bint top, bint on_node, bint oversubscribed):
+        self.ranks = None if isinstance(ranks, range) else ranks
+        self.size = len(ranks)
+        self.index, self.leader, self.top = index, leader, top
+        self.on_node, self.oversubscribed = on_node, oversubscribed
+
+    cdef inline bint is_flat(self) noexcept:
+        """Whether small parts should meet in one step. Where ranks share CPUs, each step costs a time slice."""
+        return self.oversubscribed or (self.on_node and self.size <= tuning.flat_ranks)
+
+    cdef inline int member(self, int index) except -1:
+        return index if self.ranks is None else self.ranks[index]
+
+
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class Step:
+    cdef int action, rank
+    cdef bint across
+    cdef Data data, left, right
+
+
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class Schedule(Operation):
+    cdef list steps  # None if blocking
+    cdef Py_ssize_t played
+    cdef bint playing, counted
+    cdef bint exact  # each message must have the size that its receiver expects
+    cdef uint32_t signature
+    cdef Operator operator
+    cdef Layout layout
+    cdef Operation outstanding
+    cdef int flags  # of its sends
+    cdef object raised
+
+    def __dealloc__(self):
+        self.close()
+
+    cdef inline void open(self, int kind, int root=NO_ROOT) noexcept:
+        """Take the next place in the communicator's order of collectives, once the arguments are known good."""
+        cdef Context context = self.context
+        self.tag = context.sequence = (context.sequence + 1) & 0x7fffffff
+        self.signature = <uint32_t>kind << 27 | (NO_ROOT if context.inter else root & NO_ROOT) | (
+            0 if self.operator is None else self.operator.code << 23)
+        context.signatures[self.tag % REMEMBERED_COLLECTIVES] = self.signature
+        context.unfinished += 1
+        self.counted = True
+        self.exact = not kind & OF_OBJECTS
+
+    cdef inline void close(self) noexcept:
+        """Leave the order of collectives. If this one was cut short, its receives must take nothing later."""
+        while self.outstanding is not None:
+            self.outstanding.withdraw()
+            self.outstanding.continuation = None
+            self.outstanding = self.pop()
+        if self.counted:
+            self.counted = False
+            self.context.unfinished -= 1
+
+    cdef inline Operation pop(self):
+        cdef Operation rest = self.outstanding.sibling
+        self.outstanding.sibling = None
+        return rest
+
+    cdef inline int send(self, Data data, int rank, bint across=False) except -1:
+        return self.add(SEND, data, None, None, rank, across)
+
+    cdef inline int receive(self, Data data, int rank, bint across=False) except -1:
+        return self.add(RECEIVE, data, None, None, rank, across)
+
+    cdef inline int wait(self) except -1:
+        return self.add(WAIT, None, None, None, 0, False)
+
+    cdef inline int wait_for_latest(self) except -1:
+        return self.add(WAIT_FOR_LATEST, None, None, None, 0, False)
+
+    cdef inline int check_fit(self, Data target, Data source) except -1:
+        if type(target) is not Pickled and (source.size > target.size or (self.exact and source.size < target.size)):
+            raise self.context.error(errors.ERR_TRUNCATE, f"in {name_collective(self.signature, -1)} this rank "
+                                     f"sends itself {source.size} bytes but expects {target.size}")
+        return 0
+
+    cdef inline int copy(self, Data target, Data source) except -1:
+        if target is source:
+            return 0
+        self.check_fit(target, source)
+        return self.add(COPY, target, source, None, 0, False)
+
+    cdef inline int combine(self, Data target, Data left, Data right) except -1:
+        return self.add(COMBINE, target, left, right, 0, False)
+
+    cdef int receive_and_combine(self, Data target, Data mine, int rank, bint theirs_first, bint sent) except -1:
+        """Combine `mine` with what `rank` sends. It waits for earlier messages too only if `mine` was `sent`."""
+        cdef Data theirs
+        cdef Operand operand
+        if not self.exact or mine.size < COMBINE_ON_ARRIVAL_FROM:
+            theirs = mine.blank()
+            self.receive(theirs, rank)
+            self.add(WAIT if sent else WAIT_FOR_LATEST, None, None, None, 0, False)
+            return self.combine(target, theirs, mine) if theirs_first else self.combine(target, mine, theirs)
+        operand = Operand.__new__(Operand)
+        operand.size, operand.continued = mine.size, is_continued(target)
+        operand.out, operand.mine, operand.comes_first = target, mine, theirs_first
+        operand.operator, operand.layout = self.operator, self.layout
+        operand.overwrites_sent = sent and target.address == mine.address
+        self.receive(operand, rank)
+        self.add(WAIT if sent else WAIT_FOR_LATEST, None, None, None, 0, False)
+        return self.add(COMBINE_REST, operand, None, None, 0, False)
+
+    cdef inline int unpack(self, Data data) except -1:
+        if type(data) is not Buffer or data.address == (<Buffer>data).items:
+            return 0
+        return self.add(UNPACK, data, None, None, 0, False)
+
+    cdef inline int add(self, int action, Data data, Data left, Data right, int rank, bint across) except -1:
+        cdef Step step
+        if self.steps is None:
+            return self.perform(action, data, left, right, rank, across)
+        step = Step.__new__(Step)
+        step.action, step.data, step.left, step.right, step.rank, step.across = action, data, left, right, rank, across
+        self.steps.append(step)
+        return 0
+
+    cdef inline int perform(self, int action, Data data, Data left, Data right, int rank, bint across) except -1:
+        if action == SEND or action == RECEIVE:
+            return self.transfer(action == SEND, data, rank, across)
+        if action == WAIT or action == WAIT_FOR_LATEST:
+            return self.block(action)
+        if action == COMBINE_REST:
+            return (<Operand>data).combine_rest()
+        if action == COMBINE:
+            return self.operator.combine(data, left, right, self.layout)
+        if action == COPY:
+            data.assign(left)
+        data.filled(data.size)
+        return 0
+
+    cdef int transfer(self, bint outward, Data data, int rank, bint across) except -1:
+        cdef Context context = self.context
+        cdef Members members = context.remote if across else context.local
+        cdef uint64_t channel = context.id + (COLLECTIVE if across or not context.inter else WITHIN_GROUP)
+        cdef Operation operation
+        cdef CollectiveReceive receive
+        cdef uint32_t signature = self.signature | (CONTINUED if is_continued(data) else 0)
+        if outward:
+            if type(data) is Pickled:
+                (<Pickled>data).encode()
+            operation = start_send(context, channel, members.peer(rank), self.tag, data,
+                                   self.flags | (BLOCKING if self.steps is None else 0), signature)
+            if operation is None:
+                return 0
+        else:
+            if type(data) is Operand:
+                data.allocate(data.size)
+                data.absorbs = self.operator.code != OP_USER and (
+                    not (<Operand>data).overwrites_sent or self.settled(WAIT))
+            operation = receive = CollectiveReceive.__new__(CollectiveReceive)
+            receive.aim(context, members, rank, self.tag, data)
+            receive.signature, receive.exact, receive.whole_size = signature, self.exact, self.size
+            start_receive(receive, channel)
+        if self.steps is not None and not operation.done:
+            operation.continuation = self
+        operation.sibling = self.outstanding
+        self.outstanding = operation
+        return 0
+
+    cdef inline bint settled(self, int action) except -1:
+        """Whether every message so far is complete, or for WAIT_FOR_LATEST the receive that was started last."""
+        while self.outstanding is not None and self.outstanding.done:
+            self.outstanding.check()
+            self.outstanding = self.pop()
+            if action == WAIT_FOR_LATEST:
+                return True
+        return self.outstanding is None
+
+    cdef int block(self, int action) except -1:
+        cdef Waiter waiter = Waiter(0, False, 0)
+        while not self.settled(action):
+            step(&waiter, self)
+            self.check()
+        return 0
+
+    cdef Schedule finish(self):
+        """End a blocking collective, or start a non-blocking one and return it."""
+        global spare_schedule
+        if self.outstanding is not None or self.steps is not None:
+            self.wait()
+        if self.steps is not None:
+            self.run()
+            return self
+        self.close()
+        if unexpected.count:
+            reason = stray_collective(self.context)
+            if reason is not None:
+                raise self.context.error(errors.ERR_OTHER, reason)
+        spare_schedule = self
+        return None
+
+    cdef int run(self) except -1:
+        if self.operator is not None and self.operator.code == OP_USER:
+            uninterrupted(self._play)  # a signal handler's exception is not the operation's
+            return 0
+        return self.play()
+
+    def _play(self):
+        self.play()
+
+    cdef int play(self) except -1:
+        cdef Step next_step
+        if self.playing or self.done:
+            return 0
+        self.playing = True
+        try:
+            while self.played < len(self.steps):
+                next_step = self.steps[self.played]
+                if next_step.action != WAIT and next_step.action != WAIT_FOR_LATEST:
+                    self.perform(next_step.action, next_step.data, next_step.left, next_step.right, next_step.rank,
+                                 next_step.across)
+                elif not self.settled(next_step.action):
+                    return 0
+                self.steps[self.played] = None  # its memory is free for the next
+                self.played += 1
+        except BaseException as error:  # it belongs to whoever waits for this request
+            self.error, self.raised = errors.ERR_OTHER, error
+        finally:
+            self.playing = False
+        self.close()
+        self.steps.clear()
+        self.complete()
+        return 0
+
+    cdef object exception(self):
+        return Operation.exception(self) if self.raised is None else self.raised
+
+    cdef str hopeless(self, bint waiting):
+        # The others may have given up already, so the death of any member dooms a collective.
+        reason = self.context.local.casualty() or self.context.remote.casualty()
+        cdef Operation operation = self.outstanding
+        while reason is None and operation is not None:
+            reason = operation.reason if operation.done else operation.hopeless(waiting)
+            operation = operation.sibling
+        return None if reason is None else f"{name_collective(self.signature, -1)} cannot complete: {reason}"
+
+    cdef bint withdraw(self) noexcept:
+        self.close()
+        return True
+
+    cdef str describe(self):
+        cdef Operation operation = self.outstanding
+        while operation is not None and operation.done:
+            operation = operation.sibling
+        if operation is None:
+            return None
+        return self.waiting_for(operation.peer or (<Receive>operation).senders.peer(operation.rank))
+
+    cdef str waiting_for(self, Process other):
+        return f"in {name_collective(self.signature, <Py_ssize_t>self.size or -1)}, waiting for {other}"
+
+    cdef inline list teams(self, int root, Data data=None):
+        """The levels that this rank takes part in, from the nearest ranks upwards, led so that they end at `root`.
+
+        If `data` is small, a large node has levels of its own.
+        """
+        cdef Context context = self.context
+        cdef bint small = data is not None and context.local.size > tuning.flat_ranks and (
+            type(data) is Pickled or data.size <= tuning.small_collective)
+        cdef int64_t key = 2 * <int64_t>root + small
+        if context.last_teams is not None and context.last_key == key:
+            return context.last_teams
+        if context.teams_by_key is None or len(context.teams_by_key) > CACHED_ROOTS:
+            context.teams_by_key = {}
+        teams = context.teams_by_key.get(key)
+        if teams is None:
+            context.teams_by_key[key] = teams = uninterrupted(context.teams, root, small)
+        context.last_teams, context.last_key = teams, key
+        return teams
+
+    cdef inline Team everyone(self):
+        return self.teams(IN_RANK_ORDER)[0]
+
+    cdef inline list ordered_teams(self, int root, Data data):
+        """As `teams`, but one level in rank order where the operation needs that."""
+        if self.operator is None or (self.operator.commutative and self.exact):
+            return self.teams(root, data)
+        return self.teams(IN_RANK_ORDER)
+
+
+cdef Schedule spare_schedule = None  # of the latest blocking collective: making one takes a fifth of a Barrier
+
+
+def prepare_to_exit():
+    """The spare schedule may hold a user's operation, and with that the program's globals, whose finalizers are due."""
+    global spare_schedule
+    end_background_progress()
+    spare_schedule = None
+
+
+cdef inline Schedule new_schedule(Context context, bint blocking):
+    global spare_schedule
+    cdef Schedule schedule = spare_schedule
+    spare_schedule = None
+    if schedule is None or references(<PyObject*>schedule) > 1:
+        schedule = Schedule.__new__(Schedule)
+        schedule.is_collective = True
+    schedule.size, schedule.flags, schedule.operator, schedule.layout = 0, 0, None, None
+    require_running()
+    schedule.context = context
+    if not blocking:
+        schedule.steps = []
+    return schedule
