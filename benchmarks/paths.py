@@ -25,12 +25,11 @@ PATHS = {
     "large eager": ("eager_up_to=0", [(2, "ping_pong", [100 * KB, MB]), (8, "alltoall", [200 * KB])]),
     "carried offer": ("carried_up_to=0", [(2, "synchronous", [8, 4000])]),
     "mapped copy": (f"mapped_from={NEVER}", [(2, "allocated", [200 * KB, MB, 32 * MB])]),
-    "kernel copy": (f"kernel_copy_from={NEVER}", [(2, "ping_pong", [5 * MB, 32 * MB]), (2, "swap", [5 * MB, 32 * MB])]),
-    "stream on a node": ("kernel_copy_from=0", [(2, "ping_pong", [1500 * KB, 3 * MB]), (2, "swap", [3 * MB])]),
-    "shared copy": (f"shared_copy_from={NEVER}", [(2, "ping_pong", [5 * MB, 32 * MB]), (2, "allocated", [MB])]),
+    "stream on a node": ("stream_on_node=0", [(2, name, [2 * MB, 32 * MB]) for name in ("ping_pong", "swap")]),
+    "shared copy": (f"shared_copy_from={NEVER}", [(2, "allocated", [200 * KB, MB, 32 * MB])]),
     "copy by leaves": (
         f"copy_by_leaves_from={NEVER}",
-        [(8, name, [500 * KB, 2 * MB]) for name in ("gather", "scatter", "alltoall")],
+        [(8, name, [1200 * KB, 4 * MB]) for name in ("gather", "scatter", "alltoall")],
     ),
     "board": (f"board_after={1 << 30}", [(2, "allreduce", [8]), (8, "allreduce", [8, 4000]), (8, "alltoall", [8])]),
 }

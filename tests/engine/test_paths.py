@@ -48,7 +48,7 @@ def test_the_path_of_each_size(comm):
     assert (sender["offer"], sender["stream"], receiver["get"]) == (1, 1, 0)
     sender, receiver = pass_on(comm, 2_000_000, "Isend", sender_sleeps=True)
     assert receiver["get"] == 1 and receiver["kernel_copy"] and not sender["stream"]
-    sender, receiver = pass_on(comm, 30_000_000)
+    sender, receiver = pass_on(comm, 30_000_000, allocate=MPI.Alloc_mem)
     assert receiver["shared_copy"] == sender["put"] == 1 and not sender["stream"]
     sender, receiver = pass_on(comm, 300_000, allocate=MPI.Alloc_mem)
     both = sender + receiver
@@ -78,7 +78,7 @@ def test_an_unexpected_message_waits_in_its_cell(comm):
 
 @on_ranks(3)
 def test_the_leaves_copy_large_blocks(comm):
-    blocks, mine = np.arange(600_000).reshape(3, -1), np.zeros(200_000, int)
+    blocks, mine = np.arange(1_500_000).reshape(3, -1), np.zeros(500_000, int)
     with paths_taken() as taken:
         comm.Scatter(blocks, mine)
     assert taken["get"] == (comm.rank > 0)
@@ -114,7 +114,7 @@ def test_small_collectives_move_to_a_board(comm):
         ({"held_cells": 0}, "held_cell"),
         ({"multicast_from": NEVER}, "multicast_cell"),
         ({"carried_up_to": 0, "eager_up_to": 0, "shared_copy_from": NEVER, "oversubscribed": False}, "shared_copy"),
-        ({"copy_by_leaves_from": NEVER, "kernel_copy_from": 0, "oversubscribed": True}, "put"),
+        ({"copy_by_leaves_from": NEVER, "stream_on_node": False, "oversubscribed": True}, "put"),
         ({"board_after": 1 << 30}, "board"),
         ({"background_progress": False}, "background_turn"),
         ({"inbox_size": 1 << 15, "ring_size": 1 << 15, "cells": 1}, "mapped_copy"),

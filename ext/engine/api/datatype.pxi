@@ -7,9 +7,6 @@ cdef inline TypeMap made_by(str combiner, TypeMap base, tuple arguments, Py_ssiz
     return result
 
 
-
-
-
 @cython.no_gc
 cdef class TypeHandle(Handle):
     """The compiled part of MPI.Datatype."""

@@ -21,7 +21,7 @@ cdef struct Tuning:  # sizes are in bytes
     size_t eager_up_to  # above EAGER_LIMIT, and only while the receiver keeps up
     size_t carried_up_to  # a synchronous send's bytes travel with its offer
     size_t mapped_from  # Alloc_mem memory is copied straight from a mapping
-    size_t kernel_copy_from  # process_vm_readv, even though the sender waits and could stream
+    bint stream_on_node  # a sender that waits streams its offered message, rather than have the kernel copy it
     size_t shared_copy_from  # the sender copies half
     size_t multicast_from  # the readers of a broadcast share its cells
     int held_cells  # how many may stay occupied by unexpected messages
@@ -42,10 +42,9 @@ cdef Tuning default_tuning(int ranks, bint oversubscribed) noexcept:
         rings=MOST_RINGS // 2 if large else MOST_RINGS, cells=cells, ring_size=(32 if large else 64) * KiB,
         inbox_size=(512 if large else 2048) * KiB, cached_mappings=max(32, 4 * ranks),
         eager_up_to=(272 if large else 1088) * KiB, carried_up_to=4 * KiB, mapped_from=128 * KiB,
-        kernel_copy_from=4 * MiB,  # from here NumPy asks for huge pages, which the kernel reaches much faster
-        shared_copy_from=64 * KiB, multicast_from=2 * KiB, held_cells=cells * 3 // 4,
+        stream_on_node=True, shared_copy_from=64 * KiB, multicast_from=2 * KiB, held_cells=cells * 3 // 4,
         board_after=8, flat_ranks=32, small_collective=2 * KiB,
-        share_out_from=32 * KiB, copy_by_leaves_from=3 * MiB,
+        share_out_from=32 * KiB, copy_by_leaves_from=(8 if oversubscribed else 3) * MiB,
     )
 
 

@@ -2,7 +2,7 @@
 # memory, and reads all the others'. That takes one cache miss, or where ranks share CPUs one turn of the scheduler.
 #
 # A rank's postings take turns. Nobody can be two rounds ahead of a rank that is still reading, so the posting after
-# next is idle, and its owner can fetch it early. A rank never reads its own: that would take it from the others' caches.
+# next is idle, and its owner can fetch it early. A rank never reads its own: that would take it from the others.
 
 cdef enum:
     POSTING_PREFIX = 16

@@ -79,9 +79,8 @@ cdef inline Boards boards_for(Schedule s, size_t size):
 
 cdef inline Boards boards_to_reduce(Schedule s, Data whole, size_t share):
     """A user's operation could run Python, and another thread's round, in the middle of reading a board."""
-    if s.operator.code == OP_USER or (share > tuning.small_collective and share * s.context.local.size > REDUCED_BY_EACH):
-        return no_boards
-    return boards_for(s, whole.size)
+    cdef bint small = share <= tuning.small_collective or share * s.context.local.size <= REDUCED_BY_EACH
+    return boards_for(s, whole.size) if small and s.operator.code != OP_USER else no_boards
 
 
 cdef inline bint reduce_on_board(Schedule s, Board* board, Data whole, size_t start, Data target) except -1:
@@ -103,7 +102,8 @@ cdef inline bint reduce_on_board(Schedule s, Board* board, Data whole, size_t st
 cdef inline bint allreduce_on_boards(Schedule s, Boards found, Data mine, Data target) except -1:
     if found.flat != NULL:
         return reduce_on_board(s, found.flat, mine, 0, target)
-    return found.teams is not None and mine.size <= tuning.small_collective and allreduce_by_levels(s, found, mine, target)
+    return found is not no_boards and mine.size <= tuning.small_collective and allreduce_by_levels(
+        s, found, mine, target)
 
 
 cdef bint allreduce_by_levels(Schedule s, Boards found, Data mine, Data target) except -1:

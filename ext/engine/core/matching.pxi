@@ -123,9 +123,8 @@ cdef inline int post(Receive receive, uint64_t channel) except -1:
 cdef inline void unpost(Receive receive) noexcept:
     unfile_node(&posted, &receive.node)
     posted_with[pattern_of(&receive.node)] -= 1
-    cdef Process sender = None if receive.node.source == ANY_SOURCE else <Process>receive.senders.peers[receive.node.source]
-    if sender is not None:
-        sender.wanted -= 1
+    if receive.node.source != ANY_SOURCE:
+        (<Process>receive.senders.peers[receive.node.source]).wanted -= 1
     Py_DECREF(receive)
 
 

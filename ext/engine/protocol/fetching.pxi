@@ -106,12 +106,11 @@ cdef int make_places(Receive receive, Offer offer) except -1:
     return 0
 
 
-cdef bint streams_faster(Link link, Offer offer, Receive receive) noexcept:
+cdef bint streams_faster(Link link, Offer offer) noexcept:
     """Whether two copies through the cache, one by each side, beat one by the kernel. The sender must be waiting."""
     if offer.remote.mapped or offer.region.flags & (RECEIVER_COPIES | SENDER_COPIES):
         return False
-    return (offer.region.flags & BLOCKING or link.peer_waits_for(offer.region.id)) and (
-        receive.data.absorbs or receive.size < tuning.kernel_copy_from)
+    return tuning.stream_on_node and (offer.region.flags & BLOCKING or link.peer_waits_for(offer.region.id))
 
 
 cdef int start_fetch(Offer offer, Receive receive) except -1:
@@ -135,7 +134,7 @@ cdef int start_fetch(Offer offer, Receive receive) except -1:
     fetch.receive, fetch.size, fetch.missing, fetch.remote = receive, receive.size, receive.size, offer.remote
     fetch.local = exposed_spans(link, receive.data, receive.size, last_id)
     fetching[last_id] = fetch
-    if flags & PACKED_ON_THE_WAY or not link.can_reach(offer.remote) or streams_faster(link, offer, receive):
+    if flags & PACKED_ON_THE_WAY or not link.can_reach(offer.remote) or streams_faster(link, offer):
         return notify(peer, ACCEPT, offer.region.id, 0, fetch.local)
     fetch.offer = offer.region.id
     if flags & SENDER_COPIES and flags & BLOCKING:

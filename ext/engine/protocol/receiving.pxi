@@ -9,7 +9,7 @@ cdef uint64_t closed_channels[REMEMBERED_CHANNELS]  # the latest, for what is st
 cdef inline int start_receive(Receive receive, uint64_t channel) except -1:
     require_running()
     if receive.rank != ANY_SOURCE:
-        receive.senders.peer(receive.rank)  # making the Process could let a finalizer take in the message after the look
+        receive.senders.peer(receive.rank)  # first: a finalizer that ran after the look could take in the message
     cdef Arrival arrival = find_unexpected(channel, receive.rank, receive.tag)
     if arrival is None:
         return post(receive, channel)

@@ -80,7 +80,7 @@ cdef inline CellRange fill_cell(Segment pool, Data source, const char* payload, 
     pool.cache.count -= 1
     path_counts.cell += 1
     cdef CellRange piece = CellRange(pool.cache.cells[pool.cache.count], length,
-                             0 if length < ALIGN_FROM else <uintptr_t>payload % LINE, False)
+                                     0 if length < ALIGN_FROM else <uintptr_t>payload % LINE, False)
     source.emit(bytes_of(pool, piece), payload, length)
     return piece
 
