@@ -27,6 +27,7 @@ def extension(name, depends=()):
 EXTENSIONS = [
     extension("cpuset"),
     extension("linux"),
+    extension("fileio"),
     extension("engine", glob("ext/*.h") + glob("ext/engine/**/*.pxi", recursive=True)),
     extension("ofi"),
 ]

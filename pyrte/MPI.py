@@ -13,6 +13,7 @@ from pyrte._engine import (
     UNDEFINED,
     Alloc_mem,
     Free_mem,
+    Grequest,
     Message,
     Pickle,
     Prequest,
@@ -72,6 +73,7 @@ from pyrte.api.errhandler import (
     Remove_error_code,
     Remove_error_string,
 )
+from pyrte.api.file import FILE_NULL, File, Register_datarep
 from pyrte.api.group import GROUP_EMPTY, GROUP_NULL, Group
 from pyrte.api.info import INFO_ENV, INFO_NULL, Info
 from pyrte.api.named_types import *
@@ -94,7 +96,7 @@ from pyrte.api.op import (
     Op,
 )
 from pyrte.api.topologies import Cartcomm, Compute_dims, Distgraphcomm, Graphcomm, Topocomm
-from pyrte.api.unsupported import File, Grequest, Session
+from pyrte.api.unsupported import Session
 from pyrte.api.window import WIN_NULL, Win
 from pyrte.error_classes import *
 from pyrte.errors import MPIError as Exception
@@ -104,7 +106,6 @@ BottomType = InPlaceType = BufferAutomaticType = _engine.Marker
 REQUEST_NULL = _constant(Request, "REQUEST_NULL")
 MESSAGE_NULL = _constant(Message, "MESSAGE_NULL")
 MESSAGE_NO_PROC = _constant(Message, "MESSAGE_NO_PROC", _engine.NO_PROC_STATE)
-FILE_NULL = _constant(File, "FILE_NULL")
 SESSION_NULL = _constant(Session, "SESSION_NULL")
 
 _typedict = _typedict_c = _datatype.by_code

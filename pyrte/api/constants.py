@@ -2,7 +2,7 @@
 
 from pyrte import _engine
 
-VERSION, SUBVERSION = 3, 1
+VERSION, SUBVERSION = 4, 1
 THREAD_SINGLE, THREAD_FUNNELED, THREAD_SERIALIZED, THREAD_MULTIPLE = range(4)
 IDENT, CONGRUENT, SIMILAR, UNEQUAL = range(4)
 GRAPH, CART, DIST_GRAPH = range(1, 4)
@@ -32,7 +32,6 @@ MODE_NOCHECK, MODE_NOSTORE, MODE_NOPUT, MODE_NOPRECEDE, MODE_NOSUCCEED = (
     _engine.MODE_NOCHECK << bit for bit in range(5)
 )
 
-# For MPI-IO, which is not built: programs name them before they find that out.
 MODE_CREATE, MODE_RDONLY, MODE_WRONLY, MODE_RDWR, MODE_DELETE_ON_CLOSE = (1 << bit for bit in range(5))
 MODE_UNIQUE_OPEN, MODE_EXCL, MODE_APPEND, MODE_SEQUENTIAL = (1 << bit for bit in range(5, 9))
 SEEK_SET, SEEK_CUR, SEEK_END = range(3)

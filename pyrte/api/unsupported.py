@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pyrte._engine import Handle, Request
+from pyrte._engine import Handle
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,9 +33,7 @@ MISSING: dict[str, dict[str, list[str]]] = {
             "Compare_and_swap Rput Rget Raccumulate Rget_accumulate"
         ).split()
     },
-    "MPI-IO": {"File": ["Open", "Delete"], "": ["Register_datarep"]},
     "MPI's sessions": {"Session": ["Init"], "Group": ["Create_from_session_pset"]},
-    "a generalised request": {"Grequest": ["Start", "Complete", "complete"]},
     "part of MPI 5's binary interface": {
         "": ["Get_abi_version", "Get_abi_info", "Get_abi_fortran_info"],
     },
@@ -61,14 +59,5 @@ def install(namespace: dict[str, Any]) -> None:
                     namespace[name] = refusal(name, what)
 
 
-class File(Handle):
-    _kind = "File"
-
-
 class Session(Handle):
     _kind = "Session"
-
-
-class Grequest(Request):
-    def _suits(self) -> bool:
-        return False

@@ -42,14 +42,17 @@ cdef inline Operation active(request):
 
 cdef inline object retire(Request request, Operation operation, Status status, bint load):
     """Make a completed request inactive, and return the object that it received, if any."""
+    if operation is not None and type(request._state) is Persistent:
+        (<Persistent>request._state).active = None
+    elif operation is not None:
+        request.release()
     report_status(status, operation)
     if operation is None:
         return None
-    if type(request._state) is Persistent:
-        (<Persistent>request._state).active = None
-    else:
-        request.release()
     operation.check()
+    if type(operation) is Generalized:
+        (<Generalized>operation).release()
+        return (<Generalized>operation).result
     cdef Data data = operation.data
     operation.data = None  # a copy of the handle must not keep the buffer locked
     if load and type(operation) is Receive and type(data) is Pickled and not operation.cancelled:
@@ -233,7 +236,10 @@ cdef class Request(Handle):
         """Drop the handle. The operation goes on."""
         if self._state is None:
             raise MPIError(errors.ERR_REQUEST, "cannot free a null request")
-        self._release()
+        state = self._state
+        self.release()
+        if type(state) is Generalized:
+            (<Generalized>state).release()
 
     @classmethod
     def Waitall(cls, requests, statuses=None):

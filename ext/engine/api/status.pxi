@@ -84,9 +84,13 @@ cdef inline void set_status(Status status, int source, int tag, size_t size) noe
         status.source, status.tag, status.count, status.error, status.cancelled = source, tag, size, 0, False
 
 
-cdef inline void report_status(Status status, Operation operation) noexcept:
+cdef inline int report_status(Status status, Operation operation) except -1:
+    if type(operation) is Generalized and (<Generalized>operation).on_query is not None and not operation.error:
+        set_status(status, ANY_SOURCE, ANY_TAG, 0)
+        (<Generalized>operation).on_query(Status() if status is None else status)
+        return 0
     if status is None:
-        return
+        return 0
     if operation is not None and type(operation) is Exchange:
         operation = (<Exchange>operation).receive
     if operation is not None and type(operation) is Receive and not operation.cancelled:
@@ -95,3 +99,4 @@ cdef inline void report_status(Status status, Operation operation) noexcept:
         set_status(status, ANY_SOURCE, ANY_TAG, 0)
     if operation is not None:
         status.error, status.cancelled = operation.error, operation.cancelled
+    return 0

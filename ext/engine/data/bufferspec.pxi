@@ -251,6 +251,17 @@ cdef Data raw_memory(obj, bint writable):
     return data
 
 
+def packed_items(spec, bint writable):
+    """The bytes of a buffer specification in a row, and its layout. Where its items have no gaps, nothing is copied."""
+    cdef Buffer data = parse_buffer(spec, writable)
+    return data, data.layout
+
+
+def unpack_items(Buffer data not None, size_t size):
+    """The first `size` bytes of what `packed_items` gave have been written: move them into the items."""
+    data.filled(min(size, data.size))
+
+
 def pack(items, datatype, packed, int64_t position, bint unpack):
     """Copy all of `items` to or from `packed[position:]`, and return the position after them."""
     cdef Buffer data = parse_buffer((items, datatype), unpack)

@@ -49,6 +49,11 @@ cdef class Layout:
             self.listed = True
         return 0
 
+    def runs(self):
+        """The table of an item's runs, in the order of packing, as the bytes of Run structs."""
+        self.make_table()
+        return (<char*>self.table)[:self.table_size * sizeof(Run)] if self.table_size else b""
+
     cdef int prepare(self) except -1:
         if not self.committed:
             raise MPIError(errors.ERR_TYPE, "call Commit() on a derived datatype before using it")
