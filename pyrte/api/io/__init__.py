@@ -1,0 +1,1 @@
+"""MPI-IO behind MPI.File, which imports it at the first use."""
