@@ -197,16 +197,16 @@ class File(Handle, Guarded):
     # At an explicit offset
 
     def Read_at(self, offset: int, buf: Any, status: Status | None = None) -> None:
-        (self._state or self._live()).access(READ, offset, buf, status)
+        (self._state or self._live()).access(READ, False, offset, buf, status)
 
     def Write_at(self, offset: int, buf: Any, status: Status | None = None) -> None:
-        (self._state or self._live()).access(WRITE, offset, buf, status)
+        (self._state or self._live()).access(WRITE, False, offset, buf, status)
 
     def Read_at_all(self, offset: int, buf: Any, status: Status | None = None) -> None:
-        self._live().collective(READ, "offset", offset, buf, status)
+        (self._state or self._live()).access(READ, False, offset, buf, status, True)
 
     def Write_at_all(self, offset: int, buf: Any, status: Status | None = None) -> None:
-        self._live().collective(WRITE, "offset", offset, buf, status)
+        (self._state or self._live()).access(WRITE, False, offset, buf, status, True)
 
     def Iread_at(self, offset: int, buf: Any) -> Request:
         return self._live().start_independent(READ, "offset", offset, buf)
@@ -235,16 +235,16 @@ class File(Handle, Guarded):
     # At this rank's own pointer
 
     def Read(self, buf: Any, status: Status | None = None) -> None:
-        (self._state or self._live()).access(READ, 0, buf, status, True)
+        (self._state or self._live()).access(READ, True, 0, buf, status)
 
     def Write(self, buf: Any, status: Status | None = None) -> None:
-        (self._state or self._live()).access(WRITE, 0, buf, status, True)
+        (self._state or self._live()).access(WRITE, True, 0, buf, status)
 
     def Read_all(self, buf: Any, status: Status | None = None) -> None:
-        self._live().collective(READ, "pointer", 0, buf, status)
+        (self._state or self._live()).access(READ, True, 0, buf, status, True)
 
     def Write_all(self, buf: Any, status: Status | None = None) -> None:
-        self._live().collective(WRITE, "pointer", 0, buf, status)
+        (self._state or self._live()).access(WRITE, True, 0, buf, status, True)
 
     def Iread(self, buf: Any) -> Request:
         return self._live().start_independent(READ, "pointer", 0, buf)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Worker:
     def __init__(self) -> None:
         self._lock = allocate_lock()
-        self._tasks: list[tuple[Callable[[], None], Grequest]] = []  # the first is under way
+        self.tasks: list[tuple[Callable[[], None], Grequest]] = []  # the first is under way
 
     def start(self, task: Callable[[], None]) -> Request:
         """The task must not raise."""
@@ -22,8 +22,8 @@ class Worker:
 
         request = Grequest.Start()
         with self._lock:
-            self._tasks.append((task, Grequest(request)))
-            idle = len(self._tasks) == 1
+            self.tasks.append((task, Grequest(request)))
+            idle = len(self.tasks) == 1
         if idle:
             try:
                 threading.Thread(target=self._work, name="pyrte-file", daemon=False).start()
@@ -34,13 +34,13 @@ class Worker:
     def _work(self) -> None:
         more = True
         while more:
-            task, request = self._tasks[0]
+            task, request = self.tasks[0]
             task()
             with self._lock:
-                del self._tasks[0]
-                more = bool(self._tasks)
+                del self.tasks[0]
+                more = bool(self.tasks)
             request.Complete()
 
     def drain(self) -> None:
-        for _, request in self._tasks[-1:]:
+        for _, request in self.tasks[-1:]:
             Request(request).Wait()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import zip_longest
 
 from pyrte import error_classes
+from pyrte._fileio import NOWHERE
 from pyrte.errors import MPIError
 
 TYPE_CHECKING = False
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 _SMALLEST_BUFFER, _LARGEST_BUFFER = 1 << 20, 16 << 20  # by default. The smallest stays in a CPU's cache.
 _BUFFER_PER_RANK = 64 << 10  # with less, the messages that fill a block cost more than its bytes
 _LARGE_PIECE = 64 << 10
+_SMALL_SPAN = 256 << 10  # ranks that share a page cache read this much sooner than they exchange it
 _RANKS_PER_AGGREGATOR = 16
 _NUMBERS = ("cb_buffer_size", "cb_nodes", "striping_unit")
 _SWITCHES = ("romio_cb_read", "romio_cb_write")
@@ -60,8 +62,11 @@ class Plan:
         default = min(max(size * _BUFFER_PER_RANK, _SMALLEST_BUFFER), _LARGEST_BUFFER)
         width = min(int(hints.get("cb_buffer_size", max(default, unit))), 1 << 30)
         self.width = width - width % unit if width >= unit else width
-        self.large_piece = max(_LARGE_PIECE, unit)  # a rank whose pieces are this long gains nothing from help
-        self.reads, self.writes = (hints.get(key, "automatic") for key in _SWITCHES)
+        self.reads, self.writes = wishes = [hints.get(key, "automatic") for key in _SWITCHES]
+        # For reading and for writing: the pieces from which, and the span up to which, a rank does its own access.
+        limits = {"enable": NOWHERE, "disable": 0, "automatic": max(_LARGE_PIECE, unit)}
+        self.large_piece = [limits[wish] for wish in wishes]
+        self.small_span = [_SMALL_SPAN if self.reads == "automatic" and len(nodes) == 1 else 0, 0]
         count = min(int(hints.get("cb_nodes", 0)), size)
         spread = []
         for ranks in nodes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from pyrte import error_classes as codes
-from pyrte._fileio import NOWHERE, Descriptor
+from pyrte._fileio import NOWHERE, Aggregation, Descriptor
 from pyrte.api import constants
 from pyrte.api.comm import Intracomm
 from pyrte.api.constants import MODE_RDONLY, MODE_SEQUENTIAL, MODE_WRONLY, SEEK_CUR, SEEK_END, SEEK_SET
@@ -13,7 +13,6 @@ from pyrte.api.context import share
 from pyrte.api.errhandler import ERRORS_RETURN, Reaction
 from pyrte.api.io import hints, storage
 from pyrte.api.io.access import Setting
-from pyrte.api.io.aggregation import Aggregation
 from pyrte.api.io.background import Worker
 from pyrte.api.io.failures import FAILURES, Jury, as_mpi_error, attempt
 from pyrte.api.io.shared import Shared
@@ -49,6 +48,7 @@ class OpenFile(Descriptor):
         self.context.reaction = ERRORS_RETURN._state
         self.jury = Jury(self.context.bare(), name)
         self.independents, self.collectives = Worker(), Worker()
+        self.queued = self.collectives.tasks
         try:
             self._open(given)
         except BaseException:
@@ -67,7 +67,7 @@ class OpenFile(Descriptor):
         inode = 0 if failure is not None else self._facts.st_ino & (NOWHERE - 1)
         least, negated = jury.agree(failure, inode, ~inode)
         # Ranks that have opened a file each, such as copies on their nodes' disks, cannot access them for each other.
-        self.one_file = least == ~negated
+        self._one_file = least == ~negated
         self._plan({"striping_unit": str(self._facts.st_blksize or 1)}, given)
         self.shared = Shared(Intracomm._of(self.context))
         self._adopt(_AS_BYTES)
@@ -96,7 +96,7 @@ class OpenFile(Descriptor):
         merged = share(self.jury.comm, before | hints.understood(given), 0)
         if not hasattr(self, "plan") or merged != self.plan.hints:
             self.plan: hints.Plan = hints.Plan(merged, self._nodes)
-            self.aggregation = Aggregation(self.jury, self.plan)
+            self.aggregation = Aggregation(self.jury, self.plan) if self.jury.size > 1 and self._one_file else None
 
     def _adopt(self, setting: Setting) -> None:
         self.setting, self.view, self.unit = setting, setting.view, setting.unit
@@ -142,7 +142,7 @@ class OpenFile(Descriptor):
                 raise failure
         finally:
             self.context.unregister()
-            del self.aggregation
+            self.aggregation = None
 
     def refresh(self) -> None:
         if self.spans_nodes:

@@ -72,14 +72,19 @@ class FileState(OpenFile):
         return moved
 
     def _together(self, access: Access | Failure) -> int:
-        own, failure = (access, None) if isinstance(access, Access) else (None, access)
-        if self.jury.size > 1 and self.one_file and not self.atomic:
-            return self.aggregation.run(self, own, failure, self._alone)
-        moved = 0
-        try:
-            moved = 0 if own is None else self._alone(own)
-        except FAILURES as error:
-            failure = error
+        """Raises on every rank if any has a failure."""
+        moved, failure = 0, None
+        if self.aggregation is not None and not self.atomic:
+            if isinstance(access, Access):
+                return self.move(access.writing, access.view, access.position, access.data, True)
+            self.aggregation.fail(access)
+        elif isinstance(access, Access):
+            try:
+                moved = self._alone(access)
+            except FAILURES as error:
+                failure = error
+        else:
+            failure = access
         self.jury.agree(failure)
         return moved
 
@@ -90,8 +95,9 @@ class FileState(OpenFile):
 
     # Blocking
 
-    def access_in_general(self, writing: bool, offset: int, buf: Any, status: Status | None, at_pointer: bool) -> None:
-        self.independent(writing, "pointer" if at_pointer else "offset", offset, buf, status)
+    def access_in_general(self, writing: bool, at_pointer: bool, offset: int, buf: Any, status: Status | None, together: bool) -> None:
+        call = self.collective if together else self.independent
+        call(writing, "pointer" if at_pointer else "offset", offset, buf, status)
 
     def independent(self, writing: bool, start: str, offset: int, buf: Any, status: Status | None) -> None:
         check_status(status)
