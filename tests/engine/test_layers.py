@@ -7,7 +7,7 @@ from engine_map import circles, references
 from harness import ROOT
 
 ENGINE = ROOT / "ext/engine"
-LAYERS = ["base", "data", "core", "transport", "protocol", "collective", "api"]
+LAYERS = ["base", "data", "core", "transport", "protocol", "collective", "onesided", "api"]
 LARGEST_CIRCLE = 5
 
 

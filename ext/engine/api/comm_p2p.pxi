@@ -61,6 +61,12 @@ cdef class PointToPoint(Handle):
     def Recv_init(self, buf, int source=ANY_SOURCE, int tag=ANY_TAG):
         return persistent(self.context(), buf, source, tag, RECEIVING)
 
+    def Psend_init(self, buf, int partitions, int dest, int tag=0, info=None):
+        return handle_of(Prequest, partitioned(self.context(), buf, partitions, dest, tag, True))
+
+    def Precv_init(self, buf, int partitions, int source=ANY_SOURCE, int tag=ANY_TAG, info=None):
+        return handle_of(Prequest, partitioned(self.context(), buf, partitions, source, tag, False))
+
     def Sendrecv(self, sendbuf, int dest, int sendtag=0, recvbuf=None, int source=ANY_SOURCE, int recvtag=ANY_TAG,
                  Status status=None):
         exchange_buffers(self.context(), sendbuf, dest, sendtag, recvbuf, source, recvtag, BLOCKING).conclude(status)

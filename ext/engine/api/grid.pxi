@@ -4,6 +4,8 @@
 cdef class Grid:
     cdef readonly list dims, periods
 
+    has_directions = True
+
     def __init__(self, list dims not None, list periods not None):
         self.dims, self.periods = dims, periods
 

@@ -1,16 +1,13 @@
-# MPI.Request and MPI.Prequest
+# MPI.Request
 
-cdef enum:
-    RECEIVING = -1  # in place of a send's flags
-
-
-@cython.final
 @cython.internal
 cdef class Persistent:
-    cdef Context context
-    cdef Buffer data
-    cdef int mode, rank, tag
+    """The state of a Prequest."""
+
     cdef Operation active
+
+    cdef Operation start(self):
+        """None if it is complete at once."""
 
 
 cdef inline Operation left_running(Operation operation):
@@ -37,12 +34,12 @@ cdef inline Operation active(request):
     if not isinstance(request, Request):
         raise TypeError(f"expected a Request, found {type(request).__name__}")
     state = (<Request>request)._state
-    return (<Persistent>state).active if type(state) is Persistent else state
+    return (<Persistent>state).active if isinstance(state, Persistent) else state
 
 
 cdef inline object retire(Request request, Operation operation, Status status, bint load):
     """Make a completed request inactive, and return the object that it received, if any."""
-    if operation is not None and type(request._state) is Persistent:
+    if operation is not None and isinstance(request._state, Persistent):
         (<Persistent>request._state).active = None
     elif operation is not None:
         request.release()
@@ -322,30 +319,3 @@ cdef class Request(Handle):
     @classmethod
     def get_status_some(cls, requests, statuses=None):
         return Request.Get_status_some(requests, statuses)
-
-
-@cython.no_gc
-cdef class Prequest(Request):
-    """A send or receive that can be started again and again."""
-
-    def Start(self):
-        if type(self._state) is not Persistent or active(self) is not None:
-            raise MPIError(errors.ERR_REQUEST, "only an inactive persistent request can be started")
-        cdef Persistent plan = self._state
-        if plan.mode == RECEIVING:
-            plan.active = left_running(receive_from(plan.context, plan.data.for_one_message(True), plan.rank, plan.tag))
-        else:
-            plan.active = left_running(
-                send_to(plan.context, plan.data.for_one_message(False), plan.rank, plan.tag, plan.mode))
-
-    @classmethod
-    def Startall(cls, requests):
-        for request in requests:
-            Prequest.Start(request)
-
-
-cdef Prequest persistent(Context context, spec, int rank, int tag, int mode):
-    cdef Persistent plan = Persistent.__new__(Persistent)
-    plan.context, plan.rank, plan.tag, plan.mode = context, rank, tag, mode
-    plan.data = locate_items(None if rank == PROC_NULL else spec, mode == RECEIVING, 1)
-    return Prequest._of(plan)

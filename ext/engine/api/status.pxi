@@ -93,7 +93,7 @@ cdef inline int report_status(Status status, Operation operation) except -1:
         return 0
     if operation is not None and type(operation) is Exchange:
         operation = (<Exchange>operation).receive
-    if operation is not None and type(operation) is Receive and not operation.cancelled:
+    if operation is not None and (type(operation) is Receive or type(operation) is Partitions) and not operation.cancelled:
         set_status(status, operation.rank, operation.tag, operation.size)
     else:
         set_status(status, ANY_SOURCE, ANY_TAG, 0)

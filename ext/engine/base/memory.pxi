@@ -115,6 +115,9 @@ cdef class Data:
     cdef void filled(self, size_t size) noexcept:
         """The first `size` bytes have arrived."""
 
+    cdef void renew(self) noexcept:
+        """Get ready for another run of a persistent collective: what this was made from may have changed."""
+
     cdef int assign(self, Data source) except -1:
         if source.address != self.address:
             copy_bytes(self.address, source.address, min(source.size, self.size))

@@ -148,7 +148,9 @@ cpdef enum:
     UNDEFINED = -32766
     ORDER_C = 0
     LOCK_EXCLUSIVE = 1
+    LOCK_SHARED = 2
     MODE_NOCHECK = 1024
+    MODE_NOSUCCEED = 16384
 
 cdef enum:
     KiB = 1024

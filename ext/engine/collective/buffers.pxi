@@ -59,7 +59,7 @@ cdef class Blocks:
             not context.inter and mine.address == (<Data>self.listed()[context.rank]).address
         ):
             return mine
-        return copy_of(mine.address, mine.size)
+        return snapshot(mine)
 
     cdef inline int unpack(self, Schedule s) except -1:
         if self.whole is not None and self.whole.address != self.whole.items:
@@ -69,10 +69,13 @@ cdef class Blocks:
 
 
 @cython.cdivision(True)
-cdef Blocks parse_per_rank(Schedule s, spec, int form, bint writable):
+cdef Blocks parse_per_rank(Schedule s, spec, int form, bint writable, Py_ssize_t count=-1):
     cdef Blocks result = Blocks.__new__(Blocks)
-    cdef Py_ssize_t count = s.context.remote.size
-    if form == REGULAR:
+    if count < 0:
+        count = s.context.remote.size
+    if not count:
+        result.blocks = []
+    elif form == REGULAR:
         result.whole = parse_target(spec, count) if writable else parse_buffer(spec, False, count)
         result.count, result.size = count, result.whole.size // count
     else:
@@ -152,7 +155,7 @@ cdef Schedule alltoall(Schedule s, sendbuf, recvbuf, int form):
         s, found.whole, source.whole if source is target else clear_of(source.whole, target.reach()),
         s.context.rank * source.size, source.size, target.whole
     ):
-        run_exchange(s, [copy_of(block.address, block.size) for block in target.listed()] if source is target else
+        run_exchange(s, [snapshot(block) for block in target.listed()] if source is target else
                      source.listed_clear_of(target.reach(), -1), target.listed())
     target.unpack(s)
     return s.finish()

@@ -48,7 +48,7 @@ cdef int pass_down(Schedule s, Team team, Data data) except -1:
         reach //= radix
         for digit in range(1, min(radix, (team.size - me + reach - 1) // reach)):
             s.send(data, team.member((me + digit * reach + team.leader) % team.size))
-    return 0
+    return s.done_sending(data)
 
 
 cdef size_t largest_of(list blocks) except? 0:
@@ -77,7 +77,7 @@ cdef int spread_blocks(Schedule s, Team team, Data mine, list blocks, size_t sta
         other = (team.index - i + team.size) % team.size
         if reaches(blocks[other], start):
             s.receive(slice_of(blocks[other], start, size), team.member(other))
-    return 0
+    return s.done_sending(outgoing)
 
 
 cdef int bcast_within(Schedule s, Data data, int root) except -1:

@@ -12,10 +12,10 @@ cdef list loaded(list blocks):
     return [(<Pickled>block).load() for block in blocks]
 
 
-cdef list pickled_for_each(Context context, objects):
-    cdef list values = [None] * context.remote.size if objects is None else list(objects)
-    if len(values) != context.remote.size:
-        raise ValueError(f"expected {context.remote.size} items, one per rank, found {len(values)}")
+cdef list pickled_for_each(Py_ssize_t count, objects):
+    cdef list values = [None] * count if objects is None else list(objects)
+    if len(values) != count:
+        raise ValueError(f"expected {count} items, one per rank, found {len(values)}")
     return [pickled(value) for value in values]
 
 

@@ -1,8 +1,9 @@
 # A collective is straight-line code that calls send, receive, wait, copy and combine on a Schedule.
-# A blocking collective performs each step at once; a non-blocking one records them for progress to play.
+# A blocking collective performs each step at once; a non-blocking one records them for progress to play. A
+# persistent one records them once, and each start plays them again.
 
 cdef enum Action:
-    SEND, RECEIVE, WAIT, WAIT_FOR_LATEST, COPY, COMBINE, COMBINE_REST, UNPACK
+    SEND, RECEIVE, WAIT, WAIT_FOR_LATEST, COPY, COMBINE, COMBINE_REST, UNPACK, RENEW
 
 cdef enum:
     COMBINE_ON_ARRIVAL_FROM = 256
@@ -48,7 +49,7 @@ cdef class Step:
 cdef class Schedule(Operation):
     cdef list steps  # None if blocking
     cdef Py_ssize_t played
-    cdef bint playing, counted
+    cdef bint playing, counted, persistent
     cdef bint exact  # each message must have the size that its receiver expects
     cdef uint32_t signature
     cdef Operator operator
@@ -136,6 +137,10 @@ cdef class Schedule(Operation):
             return 0
         return self.add(UNPACK, data, None, None, 0, False)
 
+    cdef inline int done_sending(self, Data data) except -1:
+        """Let go of the shared cells that `data` may hold. Other schedules drop it with its steps."""
+        return self.add(RENEW, data, None, None, 0, False) if self.persistent and isinstance(data, Slice) else 0
+
     cdef inline int add(self, int action, Data data, Data left, Data right, int rank, bint across) except -1:
         cdef Step step
         if self.steps is None:
@@ -154,6 +159,9 @@ cdef class Schedule(Operation):
             return (<Operand>data).combine_rest()
         if action == COMBINE:
             return self.operator.combine(data, left, right, self.layout)
+        if action == RENEW:
+            data.renew()
+            return 0
         if action == COPY:
             data.assign(left)
         data.filled(data.size)
@@ -162,24 +170,28 @@ cdef class Schedule(Operation):
     cdef int transfer(self, bint outward, Data data, int rank, bint across) except -1:
         cdef Context context = self.context
         cdef Members members = context.remote if across else context.local
-        cdef uint64_t channel = context.id + (COLLECTIVE if across or not context.inter else WITHIN_GROUP)
+        cdef bint within = context.inter and not across
+        # Persistent collectives may start in any order, so their messages must not be taken for strays.
+        cdef uint64_t channel = context.id + (PERSISTENT if self.persistent else WITHIN_GROUP if within else COLLECTIVE)
+        cdef int tag = (2 * self.tag + within) & 0x7fffffff if self.persistent else self.tag
         cdef Operation operation
         cdef CollectiveReceive receive
         cdef uint32_t signature = self.signature | (CONTINUED if is_continued(data) else 0)
         if outward:
             if type(data) is Pickled:
                 (<Pickled>data).encode()
-            operation = start_send(context, channel, members.peer(rank), self.tag, data,
+            operation = start_send(context, channel, members.peer(rank), tag, data,
                                    self.flags | (BLOCKING if self.steps is None else 0), signature)
             if operation is None:
                 return 0
         else:
             if type(data) is Operand:
                 data.allocate(data.size)
+                data.absorbed = 0
                 data.absorbs = self.operator.code != OP_USER and (
                     not (<Operand>data).overwrites_sent or self.settled(WAIT))
             operation = receive = CollectiveReceive.__new__(CollectiveReceive)
-            receive.aim(context, members, rank, self.tag, data)
+            receive.aim(context, members, rank, tag, data)
             receive.signature, receive.exact, receive.whole_size = signature, self.exact, self.size
             start_receive(receive, channel)
         if self.steps is not None and not operation.done:
@@ -205,12 +217,12 @@ cdef class Schedule(Operation):
         return 0
 
     cdef Schedule finish(self):
-        """End a blocking collective, or start a non-blocking one and return it."""
+        """End a blocking collective, or start a non-blocking one and return it. A persistent one is only planned."""
         global spare_schedule
         if self.outstanding is not None or self.steps is not None:
             self.wait()
         if self.steps is not None:
-            self.run()
+            self.close() if self.persistent else self.run()
             return self
         self.close()
         if unexpected.count:

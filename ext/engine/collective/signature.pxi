@@ -2,11 +2,13 @@
 
 cdef enum Collective:
     BARRIER = 1
-    BCAST, GATHER, SCATTER, ALLGATHER, ALLTOALL, REDUCE_TO_ROOT, ALLREDUCE, REDUCE_SCATTER, SCAN, EXSCAN
+    BCAST, GATHER, SCATTER, ALLGATHER, ALLTOALL, NEIGHBOUR_ALLGATHER, NEIGHBOUR_ALLTOALL
+    REDUCE_TO_ROOT, ALLREDUCE, REDUCE_SCATTER, SCAN, EXSCAN
     OF_OBJECTS = 16
 
-cdef tuple COLLECTIVE_NAMES = (None, "Barrier", "Bcast", "Gather", "Scatter", "Allgather", "Alltoall", "Reduce",
-                               "Allreduce", "Reduce_scatter", "Scan", "Exscan")
+cdef tuple COLLECTIVE_NAMES = (None, "Barrier", "Bcast", "Gather", "Scatter", "Allgather", "Alltoall",
+                               "Neighbor_allgather", "Neighbor_alltoall", "Reduce", "Allreduce", "Reduce_scatter",
+                               "Scan", "Exscan")
 
 cdef enum:
     NO_ROOT = 0x7fffff

@@ -86,6 +86,7 @@ cdef enum:
     POINT_TO_POINT = 0
     COLLECTIVE = 1
     WITHIN_GROUP = 2  # the part of an intercommunicator's collective that stays on one side
+    PERSISTENT = 3
     REMEMBERED_COLLECTIVES = 16
 
 cdef int (*on_channel_closed)(uint64_t channel) except -1  # a hook, called when nothing can receive there any more
@@ -107,6 +108,8 @@ cdef class Context:
     cdef dict teams_by_key
     cdef list last_teams
     cdef int64_t last_key
+    cdef object neighbours
+    cdef dict partitioned  # how many such requests were made: by direction, rank and tag
     cdef object boards
     cdef int small_collectives
 

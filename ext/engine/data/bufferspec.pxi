@@ -31,6 +31,9 @@ cdef class Buffer(Data):
         if self.address != self.items:
             self.produce(self.address, 0, self.size)
 
+    cdef void renew(self) noexcept:
+        self.pack()
+
     cdef inline Buffer for_one_message(self, bint incoming):
         """Nothing else needs the packed copy, so a transport may pack and unpack in its own memory."""
         if self.address != self.items:

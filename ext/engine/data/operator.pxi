@@ -1,5 +1,13 @@
 # MPI.Op as the engine sees it: applied to buffers, to objects, or to a message while it arrives.
 
+cdef inline bint is_defined(int op, int element) noexcept:
+    """Whether there is a kernel for that."""
+    if op >= OP_MAXLOC:
+        return I2_INT <= element <= F16_INT
+    return op != OP_USER and MIXED < element <= (
+        BOOLEAN if op >= OP_BAND else C32 if op == OP_SUM or op == OP_PROD else F16)
+
+
 cdef class Operator:
     """The state of an MPI.Op: one of the built-in operations, or a user's function."""
 
@@ -49,15 +57,9 @@ cdef class Operator:
         return y if op == OP_REPLACE else x
 
     cdef int check(self, Layout layout) except -1:
-        cdef int op = self.code, element = layout.element
-        if op == OP_USER or op >= OP_REPLACE or layout.size == 0:
-            return 0
-        if op >= OP_MAXLOC:
-            if element >= I2_INT:
-                return 0
-        elif MIXED < element <= (BOOLEAN if op >= OP_BAND else C32 if op == OP_SUM or op == OP_PROD else F16):
-            return 0
-        raise MPIError(errors.ERR_OP, f"MPI.{OP_NAMES[op]} is not defined for {layout}")
+        if OP_USER < self.code < OP_REPLACE and layout.size and not is_defined(self.code, layout.element):
+            raise MPIError(errors.ERR_OP, f"MPI.{OP_NAMES[self.code]} is not defined for {layout}")
+        return 0
 
     cdef int combine(self, Data out, Data left, Data right, Layout layout) except -1:
         """out = left op right. `out` may be either of the two."""

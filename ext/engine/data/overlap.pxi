@@ -30,9 +30,27 @@ cdef inline bint lies_in(Data source, Span written) noexcept:
     return overlap(Span(source.address, source.size), written)
 
 
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class Snapshot(Data):
+    """A copy of its owner."""
+
+    cdef void renew(self) noexcept:
+        copy_bytes(self.address, (<Data>self.owner).address, self.size)
+
+
+cdef Data snapshot(Data source):
+    cdef Snapshot copy = Snapshot.__new__(Snapshot)
+    copy.owner = source
+    copy.allocate(source.size)
+    copy.renew()
+    return copy
+
+
 cdef inline Data clear_of(Data source, Span written):
     """`source`, or a copy if writing there could change it."""
-    return copy_of(source.address, source.size) if lies_in(source, written) else source
+    return snapshot(source) if lies_in(source, written) else source
 
 
 cdef inline Data operand_for(Buffer target, Buffer source):

@@ -110,9 +110,13 @@ cdef class Multicast(Slice):
     cdef size_t count
 
     def __dealloc__(self):
+        self.renew()
+
+    cdef void renew(self) noexcept:
         cdef size_t i
         for i in range(self.count if unusable is None else 0):  # a forked child owns no cells
             finish_reading(my_segment, self.pieces[i], i)
+        self.count = 0
 
     cdef bint share(self, size_t start, size_t rest, CellRange* piece) noexcept:
         """Call after `has_cell`. Count one more reader for the cell that begins at `start`, if one can."""
