@@ -25,7 +25,7 @@ CC=aarch64-linux-gnu-gcc LDSHARED="aarch64-linux-gnu-gcc -shared" SETUPTOOLS_EXT
     CFLAGS="-DNDEBUG -I$root/usr/include/python3.11 -idirafter $root/usr/include" \
     "$work/venv/bin/python" setup.py -q build_ext --inplace
 
-[ $# -gt 0 ] || set -- tests/engine/test_{messages,collectives,background}.py -k "not ofi"
+[ $# -gt 0 ] || set -- tests/engine/test_{messages,collectives,background}.py -k "not ofi and not 33"  # 33 ranks are too slow
 # The new user namespace has a table of emulators of its own, so the machine's stays as it is.
 # shellcheck disable=SC2016
 QEMU_LD_PREFIX=$root PYTHONPATH=$PWD unshare --map-root-user --mount bash -ec '
