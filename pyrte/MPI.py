@@ -26,7 +26,18 @@ from pyrte.api import datatype as _datatype
 from pyrte.api import environment as _environment
 from pyrte.api import unsupported as _unsupported
 from pyrte.api.attributes import constant as _constant
-from pyrte.api.comm import COMM_NULL, COMM_SELF, COMM_WORLD, Comm, Intercomm, Intracomm
+from pyrte.api.comm import (
+    COMM_NULL,
+    COMM_SELF,
+    COMM_WORLD,
+    Cartcomm,
+    Comm,
+    Distgraphcomm,
+    Graphcomm,
+    Intercomm,
+    Intracomm,
+    Topocomm,
+)
 from pyrte.api.constants import *
 from pyrte.api.datatype import Datatype
 from pyrte.api.environment import (
@@ -93,7 +104,7 @@ from pyrte.api.op import (
     SUM,
     Op,
 )
-from pyrte.api.topologies import Cartcomm, Compute_dims, Distgraphcomm, Graphcomm, Topocomm
+from pyrte.api.topologies import Compute_dims
 from pyrte.api.unsupported import File, Grequest, Session
 from pyrte.api.window import WIN_NULL, Win
 from pyrte.error_classes import *

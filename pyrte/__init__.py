@@ -17,7 +17,8 @@ except ModuleNotFoundError:
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pyrte import MPI, modex
-    from pyrte.api.connections import Connection, connections, preconnect
+    from pyrte.api.connection_list import Connection
+    from pyrte.api.connections import connections, preconnect
     from pyrte.api.naming import lookup, publish, unpublish
     from pyrte.api.nearness import peer, split
     from pyrte.errors import NotFound, PyrteError, TimedOut
@@ -33,7 +34,8 @@ __all__ = [
 
 # Imported on first use: the launcher needs none of them, and MPI joins the job.
 _HOMES = {
-    "api.connections": ("Connection", "connections", "preconnect"),
+    "api.connection_list": ("Connection",),
+    "api.connections": ("connections", "preconnect"),
     "api.naming": ("lookup", "publish", "unpublish"),
     "api.nearness": ("peer", "split"),
     "errors": ("NotFound", "PyrteError", "TimedOut"),

@@ -7,7 +7,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
-    from typing import Any, TypedDict
+    from typing import TypedDict
 
     Runs = list[tuple[int, int, int]]
     Address = tuple[str, str, int, int]  # interface, IP address, prefix length, speed class
@@ -27,9 +27,8 @@ if TYPE_CHECKING:
         cu: str | None
         boards: int
 
-
-# Modex keys for what the map leaves out: a rank's pid and CPUs, and its libfabric address. Users' keys are strings.
-PROCESS, FABRIC = 0, 1
+    JobWire = tuple[int, str, str, list[NodeRecord], list[Runs]]  # the arguments of JobMap
+    Placed = tuple[int, int, int]  # vpid, the program's number, CPU mask
 
 
 def to_runs(numbers: Iterable[int]) -> Runs:
@@ -60,7 +59,7 @@ class JobMap:
         self.size = sum(len(range(*run)) for runs in ranks for run in runs)
         self._node_of: memoryview | None = None
 
-    def to_wire(self) -> tuple[Any, ...]:
+    def to_wire(self) -> JobWire:
         return self.jobid, self.uid, self.family, self.nodes, self.ranks
 
     def index_of(self, vpid: int) -> int:

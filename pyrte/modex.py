@@ -9,6 +9,7 @@ from typing import Any
 from pyrte import error_classes
 from pyrte.errors import MPIError, NotFound, PyrteError, TimedOut
 from pyrte.rank import runtime
+from pyrte.wire import requests
 
 LARGEST_VALUE = 16 << 20
 _fences = itertools.count()
@@ -25,13 +26,13 @@ def put(key: str, value: Any) -> None:
     rank, data = runtime.current(), pickle.dumps(value, 5)
     if len(data) > LARGEST_VALUE:
         raise PyrteError(f"a modex value may take {LARGEST_VALUE >> 20} MiB, and this one takes {len(data):,} bytes")
-    rank.call("put", rank.map.jobid, rank.vpid, _checked(key), data)
+    rank.daemon.call(requests.put(rank.map.jobid, rank.vpid, _checked(key), data))
 
 
 def fence() -> None:
     """Collective over the job: returns when every rank has made the puts that came before its own call."""
     rank = runtime.current()
-    rank.call("fence", rank.map.jobid, next(_fences), waiting="in modex.fence()")
+    rank.daemon.call(requests.fence(rank.map.jobid, next(_fences)), waiting="in modex.fence()")
 
 
 def get(rank: int, key: str, timeout: float | None = None) -> Any:
@@ -40,10 +41,9 @@ def get(rank: int, key: str, timeout: float | None = None) -> Any:
     if not 0 <= rank < own.map.size:
         raise ValueError(f"there is no rank {rank} among {own.map.size}")
     waiting = f"in modex.get({rank}, {key!r})" if timeout is None else None
+    request = requests.get(own.map.jobid, int(rank), _checked(key), None if timeout is None else float(timeout))
     try:
-        data = own.call(
-            "get", own.map.jobid, int(rank), _checked(key), None if timeout is None else float(timeout), waiting=waiting
-        )
+        data = own.daemon.call(request, waiting=waiting)
     except MPIError as error:
         if error.error_code == error_classes.ERR_PENDING:
             raise TimedOut(f'rank {rank} did not put "{key}" within {timeout:g} s') from None

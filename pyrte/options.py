@@ -10,14 +10,28 @@ from pyrte.errors import PyrteError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+    from typing import TypedDict, TypeVar
+
+    T = TypeVar("T")
+
+    class ProgramFields(TypedDict):
+        """The arguments of Program, as they travel in control messages."""
+
+        kind: str
+        target: str
+        arguments: list[str]
+        count: int | None
+        environment: dict[str, str]
+        directory: str | None
+        host: str | None
+
 
 MOST_RANKS = 4_000_000
 TRANSPORTS = ("self", "sm", "ofi", "tcp")
 USUAL_TRANSPORTS = ("self", "sm", "tcp")  # no RDMA hardware has run ofi
 
 
-def _count(text: str) -> int:
+def parse_count(text: str) -> int:
     if not text.isdecimal() or len(text) > 9 or not 0 < int(text) <= MOST_RANKS:
         raise ValueError(f"a number of ranks from 1 to {MOST_RANKS:,}")
     return int(text)
@@ -54,9 +68,9 @@ def _map_file(text: str) -> str:
 
 
 # group -> (name, placeholder or None for a switch, parser, help)
-TABLE: dict[str, list[tuple[str, str | None, Callable[[str], Any], str]]] = {
+TABLE: dict[str, list[tuple[str, str | None, Callable[[str], object], str]]] = {
     "Where": [
-        ("n", "N", _count, "ranks to start (also -np); default: one per slot"),
+        ("n", "N", parse_count, "ranks to start (also -np); default: one per slot"),
         ("host", "LIST", str, "hosts, as in a,b:4,n[1-8]"),
         ("hostfile", "FILE", str, "hosts from an Open MPI or MPICH hostfile"),
         ("rankfile", "FILE", str, "each rank's host and cores, from an Open MPI rankfile"),
@@ -92,9 +106,9 @@ PARSERS = {name: parse for rows in TABLE.values() for name, _, parse, _ in rows}
 SWITCHES = {name for rows in TABLE.values() for name, placeholder, _, _ in rows if placeholder is None}
 
 
-def parse_value(name: str, text: str, source: str) -> Any:
+def parse_with(parser: Callable[[str], T], text: str, source: str) -> T:
     try:
-        return PARSERS[name](text)
+        return parser(text)
     except ValueError as expected:
         raise PyrteError(f'{source}: expected {expected}, found "{text}"') from None
 
@@ -125,7 +139,7 @@ class Options:
     node_timeout = 30.0
     allow_deadlock = False
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, **values: object) -> None:
         vars(self).update(values)
 
     @classmethod
@@ -138,7 +152,7 @@ class Options:
         return options
 
     def set(self, name: str, text: str, source: str) -> None:
-        setattr(self, name.replace("-", "_"), parse_value(name, text, source))
+        setattr(self, name.replace("-", "_"), parse_with(PARSERS[name], text, source))
 
     @property
     def wants_connections(self) -> bool:
@@ -165,6 +179,12 @@ class Program:
         self.environment = environment or {}
         self.directory = directory
         self.host = host
+
+    def to_wire(self) -> ProgramFields:
+        return {
+            "kind": self.kind, "target": self.target, "arguments": self.arguments, "count": self.count,
+            "environment": self.environment, "directory": self.directory, "host": self.host,
+        }  # fmt: skip
 
     def fork_if_python(self) -> None:
         """A command that is this very Python, with nothing but an app, can be forked from a warm interpreter."""

@@ -13,6 +13,13 @@ from pyrte.version import VERSION
 
 VARIABLE = "PYRTE_TICKET"  # compat/site/pyrte_hook.py and pyrte.pth read it too
 OPEN, RESERVED, TAKEN = "open", "reserved", "taken"
+# If a rank's Python does not load pyrte, it imports the real mpi4py and would silently be a world of one. mpi4py
+# converts this variable to a number when it is imported, so a text makes the import fail with an error that quotes it.
+TRIPWIRE = "MPI4PY_PICKLE_THRESHOLD"
+TRIPWIRE_TEXT = (  # compat/site/pyrte_hook.py knows it by its first word
+    "pyrte is not active in this Python, so each rank would be a world of one. "
+    "Install pyrte for it, or keep the PYTHONPATH that pyrte has set"
+)
 
 
 class Ticket:
@@ -42,6 +49,15 @@ class Ticket:
     @property
     def is_for_this_process(self) -> bool:
         return self.holder in (0, os.getpid())
+
+
+def set_tripwire() -> None:
+    os.environ.setdefault(TRIPWIRE, TRIPWIRE_TEXT)
+
+
+def remove_tripwire() -> None:
+    if os.environ.get(TRIPWIRE) == TRIPWIRE_TEXT:
+        del os.environ[TRIPWIRE]
 
 
 def reserve_for(source: bytes) -> None:

@@ -134,7 +134,8 @@ def test_a_daemon_dials_within_its_descriptors_while_ranks_compute(lab, cluster)
 @pytest.mark.parametrize("processes", [1, 2, 3])
 def test_too_few_processes_is_an_error(lab, processes):
     limited = "import os, resource, sys; from pyrte.cli.main import main; "
-    limited += "import pyrte.launch.launcher, pyrte.daemon.node, pyrte.api.environment, pyrte.rank.app; "
+    limited += "import pyrte.launch.launcher, pyrte.daemon.main, pyrte.api.environment, pyrte.rank.app; "
+    limited += "import pyrte.daemon.late_parts; "
     limited += (
         f"os.geteuid() or os.setuid(64999); resource.setrlimit(resource.RLIMIT_NPROC, ({processes},) * 2); main()"
     )

@@ -80,6 +80,7 @@ def test_another_user_is_turned_away_from_the_local_sockets(lab):
     require_root()
     job = lab.pyrte("-n", 2, late_talker)
     job.line()
+    eventually(lambda: list((lab.folder / "home").glob("jobs/*.json")))  # the gateway is open by then
     own = {os.readlink(entry) for pid in lab.processes() for entry in os.scandir(f"/proc/{pid}/fd")}
     rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
     names = {(int(row[4], 16), "\0" + row[7][1:]) for row in rows if len(row) == 8 and f"socket:[{row[6]}]" in own}

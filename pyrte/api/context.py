@@ -1,8 +1,6 @@
-"""The state of a communicator, and the exchanges by which its members agree on new ones."""
+"""The state of a communicator, which all handles to it share."""
 
 from __future__ import annotations
-
-import os
 
 from pyrte import _engine as engine
 from pyrte._engine import context_id
@@ -10,7 +8,6 @@ from pyrte.api.errhandler import ERRORS_RETURN, Reaction
 from pyrte.api.hierarchy import Hierarchy
 from pyrte.errors import MPIError
 from pyrte.rank import reporting, runtime
-from pyrte.wire.channel import decode, encode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,11 +15,11 @@ if TYPE_CHECKING:
 
     from pyrte._engine import Communicator, Members, Team
 
-_LOCAL_SIDE, _PRIVATE, _AGREEMENT = -10, -11, -12
+_LOCAL_SIDE, _PRIVATE = -10, -11  # what the ids of a communicator's hidden companions are salted with
 
 
 class CommState(engine.Context):
-    handle_class: Any
+    handle_class: type[Communicator]  # MPI.Comm, which an error handler is given
     name = ""
     predefined = False
     reaction: Reaction = ERRORS_RETURN._state
@@ -43,16 +40,15 @@ class CommState(engine.Context):
         if self.inter or len(self.local.jobs) > 1:
             rank = runtime.current()
             self._jobs = [jobid for jobid in self.local.jobs | self.remote.jobs if jobid != rank.map.jobid]
-            for jobid in self._jobs:
-                rank.communicators[jobid] = rank.communicators.get(jobid, 0) + 1
+            rank.hold_jobs(self._jobs)
         reporting.contexts.add(self)
         self.sole_receiver = True
         return self
 
     def unregister(self) -> None:
-        while self._jobs:
-            if (jobid := self._jobs.pop()) in (counts := runtime.current().communicators):
-                counts[jobid] -= 1
+        jobs, self._jobs = self._jobs, []
+        if jobs:
+            runtime.current().release_jobs(jobs)
 
     def next_id(self, *salt: int) -> int:
         """Collective: every member must ask for the same sequence of ids."""
@@ -75,9 +71,8 @@ class CommState(engine.Context):
         self.reaction.react(self.handle_class._of(self), error)
         return error
 
-    # pyrte's own exchanges use buffers and bare handles: the program may have replaced the pickler or the methods.
-
     def bare(self) -> Communicator:
+        """A handle for pyrte's own exchanges: the program may have replaced the methods of MPI.Comm."""
         return engine.Communicator._of(self)
 
     def local_side(self) -> Communicator:
@@ -91,44 +86,3 @@ class CommState(engine.Context):
     def private(self) -> Communicator:
         """For messages that no receive of the program can take."""
         return CommState(context_id(self.id, _PRIVATE), self.local, self.remote if self.inter else None).bare()
-
-
-def agree_on_id(members: Members, *occasion: int | bytes) -> int:
-    """Collective over `members` alone: the first draws an id, and passes it down a binomial tree.
-
-    Counting the calls instead would keep a counter for every group and tag. Calls for one occasion share a context, on
-    which messages keep their order. A Bcast would not do: it numbers its calls, and takes the next one's for strays.
-    """
-    comm = CommState(context_id(_AGREEMENT, members.names, *occasion), members).bare()
-    rank = members.rank
-    drawn = bytearray(8 if rank else os.urandom(8))
-    step = 1 << rank.bit_length()
-    if rank:
-        comm.Recv(drawn, rank - step // 2)
-    while rank + step < members.size:
-        comm.Send(drawn, rank + step)
-        step *= 2
-    return int.from_bytes(drawn, "little")
-
-
-def share(comm: Communicator, value: Any, root: int) -> Any:
-    data = encode(value) if comm.rank == root else b""
-    size = bytearray(len(data).to_bytes(8, "little"))
-    comm.Bcast(size, root)
-    received = bytearray(data or int.from_bytes(size, "little"))
-    comm.Bcast(received, root)
-    return decode(received)
-
-
-def collect(comm: Communicator, value: Any) -> list[Any]:
-    """Every rank's value; on an intercommunicator, the remote group's."""
-    return [decode(data) for data in engine.allgather_bytes(comm._state, encode(value))]
-
-
-def swap(comm: Communicator, value: Any, other: int, tag: int) -> Any:
-    sent, status = comm.Isend(encode(value), other, tag), engine.Status()
-    message = comm.Mprobe(other, tag, status)
-    received = bytearray(status.count)
-    message.Recv(received)
-    sent.Wait()
-    return decode(received)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pyrte import _engine as engine
 from pyrte import error_classes
 from pyrte._engine import TypeMap, integer, integers
-from pyrte.api import constants
+from pyrte.api import constants, external32
 from pyrte.api.attributes import Attributed
 from pyrte.api.constants import DISTRIBUTE_BLOCK, DISTRIBUTE_DFLT_DARG, DISTRIBUTE_NONE, ORDER_C
 from pyrte.errors import MPIError
@@ -185,18 +185,12 @@ class Datatype(engine.TypeHandle, Attributed):
         return integer(count) * self._live().size
 
     def Pack_external(self, datarep: str, inbuf: Any, outbuf: Any, position: int) -> int:
-        from pyrte.api import external32
-
         return external32.pack(datarep, self, inbuf, outbuf, integer(position))
 
     def Unpack_external(self, datarep: str, inbuf: Any, position: int, outbuf: Any) -> int:
-        from pyrte.api import external32
-
         return external32.unpack(datarep, self, inbuf, integer(position), outbuf)
 
     def Pack_external_size(self, datarep: str, count: int) -> int:
-        from pyrte.api import external32
-
         return integer(count) * external32.size_of(datarep, self._live())
 
     def _basic(self) -> TypeMap | None:

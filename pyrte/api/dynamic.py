@@ -1,76 +1,77 @@
-"""How two groups become an intercommunicator: over a bridge, at a port, or by spawning."""
+"""How two groups that may belong to different jobs become an intercommunicator: over a bridge, or at a port."""
 
 from __future__ import annotations
 
-import operator
 import os
+import select
 
 from pyrte import _engine as engine
 from pyrte import error_classes
 from pyrte._engine import Members, context_id, integer
-from pyrte.api.arguments import is_sequence, text
-from pyrte.api.context import CommState, collect, share, swap
-from pyrte.api.info import INFO_NULL, Info
+from pyrte.api.arguments import text
+from pyrte.api.exchanges import collect, share, swap
 from pyrte.errors import MPIError
-from pyrte.hardware.hwloc import find_program
-from pyrte.options import MOST_RANKS, Program
 from pyrte.rank import ports, runtime
 from pyrte.rank.peers import meet
+from pyrte.wire import requests
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
 
     from pyrte._engine import Communicator
+    from pyrte.api.context import CommState
+    from pyrte.jobmap import JobWire
+    from pyrte.wire.protocol import T
+    from pyrte.wire.records import GroupOffer
 
-    Offer = tuple[int, Any, list[Any]]  # a random number, the group's names, and the maps of their jobs
 
-
-def _offer(members: Members, reachable: bool) -> Offer:
+def offer_of(members: Members, reachable: bool) -> GroupOffer:
     """With `reachable`, for a job that is not of this one's family: the maps must then hold open ports."""
     rank, maps = runtime.current(), []
     for job in members.jobs.values():
         if job.ended is not None:
             raise MPIError(error_classes.ERR_PROC_ABORTED, f"job {job.jobid:08x} {job.ended}")
         if reachable and job.record.family == rank.map.family and not job.record.nodes[0]["port"]:
-            contact = rank.call("contact")  # only a family on one node has no port from the start
+            contact = rank.daemon.call(requests.contact())  # only a family on one node has no port from the start
             job.record.nodes[0].update(port=contact["port"], addresses=contact["addresses"])
         maps.append(job.record.to_wire())
     names = members.names
-    return (
-        int.from_bytes(os.urandom(7), "little"),
-        {"range": (names.start, names.stop)} if isinstance(names, range) else names,
-        maps,
-    )
+    return {
+        "nonce": int.from_bytes(os.urandom(7), "little"),
+        "names": (names.start, names.stop) if isinstance(names, range) else names,
+        "is_range": isinstance(names, range),
+        "jobs": maps,
+    }
 
 
-def _members_of(offer: Offer) -> Members:
-    return Members(range(*offer[1]["range"]) if isinstance(offer[1], dict) else offer[1])
+def members_of(offer: GroupOffer) -> Members:
+    return Members(range(*offer["names"]) if offer["is_range"] else offer["names"])
 
 
-def _from_root(state: CommState, root: int, action: Callable[[], Any]) -> Any:
+def from_root(state: CommState, root: int, action: Callable[[], T]) -> T:
     """Do something at the root alone, and give all its result or its error."""
     root = integer(root)
     if not 0 <= root < state.local.size:
         raise state.error(error_classes.ERR_ROOT, f"the root is {root}, but there are {state.local.size} ranks")
-    outcome, mistake = None, None
+    results: list[T] = []
+    code, reason, mistake = error_classes.SUCCESS, "", None
     if state.rank == root:
         try:
-            outcome = error_classes.SUCCESS, action()
+            results.append(action())
         except MPIError as error:
-            outcome = error.error_code, error.args[-1]
+            code, reason = error.error_code, error.args[-1]
         except (TypeError, ValueError) as error:
-            outcome, mistake = (error_classes.ERR_ARG, f"at the root: {error}"), error
-    code, result = share(state.bare(), outcome, root)
+            code, reason, mistake = error_classes.ERR_ARG, f"at the root: {error}", error
+    code, reason, results = share(state.bare(), (code, reason, results), root)
     if code:
-        raise mistake or state.error(code, result)
-    return result
+        raise mistake or state.error(code, reason)
+    return results[0]
 
 
-def _meet_all(comm: Communicator, maps: list[Any]) -> str | None:
+def meet_all(comm: Communicator, maps: list[JobWire]) -> str | None:
     """Collective. Returns the first rank's complaint, if any has one."""
-    complaint = None
+    complaint: str | None = None
     try:
         for wire in maps:
             meet(wire)
@@ -80,21 +81,25 @@ def _meet_all(comm: Communicator, maps: list[Any]) -> str | None:
 
 
 def _bridge(
-    state: CommState, root: int, reachable: bool, exchange: Callable[[str, Any, Offer | None], Any]
-) -> CommState:
-    """The roots swap their groups, and then word that each side knows the other: a stranger's frames are dropped."""
+    state: CommState, root: int, reachable: bool, swap_offers: Callable[[GroupOffer], GroupOffer],
+    swap_complaints: Callable[[int, GroupOffer, str | None], str | None],
+) -> CommState:  # fmt: skip
+    """The roots exchange twice: first their groups, and then whether all their ranks have met the other group's jobs.
 
-    def introduce() -> tuple[Offer, int]:
+    Nobody may send before the second exchange, because the engine drops frames from a job that it has not met.
+    """
+
+    def introduce() -> tuple[GroupOffer, int]:
         if reachable:
             runtime.current().need_daemon()
-        mine = _offer(state.local, reachable)
-        theirs = exchange("", mine, None)
-        return theirs, context_id(*sorted((mine[0], theirs[0])))
+        mine = offer_of(state.local, reachable)
+        theirs = swap_offers(mine)
+        return theirs, context_id(*sorted((mine["nonce"], theirs["nonce"])))
 
-    theirs, id = _from_root(state, root, introduce)
-    ours = _meet_all(state.bare(), theirs[2])
-    complaint = _from_root(state, root, lambda: exchange(str(id), ours, None if ours else theirs) or ours)
-    remote = None if complaint else _members_of(theirs)
+    theirs, id = from_root(state, root, introduce)
+    ours = meet_all(state.bare(), theirs["jobs"])
+    complaint = from_root(state, root, lambda: swap_complaints(id, theirs, ours) or ours)
+    remote = None if complaint else members_of(theirs)
     if remote is not None and remote.rank != engine.UNDEFINED:
         complaint = "the two groups of an intercommunicator must not overlap"
     if complaint:
@@ -102,35 +107,39 @@ def _bridge(
     return state.child(id, state.local, remote)
 
 
-def bridge_over(state: CommState, leader: int, peer_comm: Any, remote_leader: int, tag: int) -> CommState:
+def bridge_over(
+    state: CommState, leader: int, peer_state: Callable[[], CommState], remote_leader: int, tag: int
+) -> CommState:
+    """`peer_state` is called only at the leader: the other ranks need not give a valid communicator."""
     family = runtime.current().map.family
-    among_strangers = any(job.record.family != family for job in engine.running_jobs())
-    return _bridge(
-        state,
-        leader,
-        among_strangers,
-        lambda _, value, __: swap(peer_comm._live().private(), value, remote_leader, tag),
-    )
+    knows_other_families = any(job.record.family != family for job in engine.running_jobs())
+
+    def exchange(value: T) -> T:
+        return swap(peer_state().private(), value, remote_leader, tag)
+
+    return _bridge(state, leader, knows_other_families, exchange, lambda _id, _theirs, ours: exchange(ours))
 
 
 def meet_at_port(state: CommState, port_name: str, root: int, accepting: bool) -> CommState:
-    def exchange(topic: str, value: Any, theirs: Offer | None) -> Any:
-        jobs = [engine.find_job(wire[0]) for wire in theirs[2]] if theirs else []
-        if topic and theirs is None:  # this side has given up; the other may be gone, and must not be waited for
-            ports.leave_word(text(port_name), topic, accepting, value)
+    def swap_offers(mine: GroupOffer) -> GroupOffer:
+        return ports.rendezvous(text(port_name), "", accepting, mine, lambda: False)
+
+    def swap_complaints(id: int, theirs: GroupOffer, ours: str | None) -> str | None:
+        if ours:  # this side has given up; the other may be gone, and must not be waited for
+            ports.brief_rendezvous(text(port_name), str(id), accepting, ours)
             return None
+        jobs = [engine.find_job(wire[0]) for wire in theirs["jobs"]]
         return ports.rendezvous(
-            text(port_name), topic, accepting, value, lambda: any(job is None or job.ended for job in jobs)
+            text(port_name), str(id), accepting, ours, lambda: any(job is None or job.ended for job in jobs)
         )
 
-    return _bridge(state, root, True, exchange)
+    return _bridge(state, root, True, swap_offers, swap_complaints)
 
 
 def join(alone: CommState, fd: int) -> CommState:
     """Both sides open a port and name it over the socket. The one whose name sorts first accepts."""
-    import select
 
-    def transfer(events: int, action: Callable[[], Any]) -> Any:
+    def transfer(events: int, action: Callable[[], T]) -> T:
         poller = select.poll()
         poller.register(fd, events)
         while not engine.wait_until(lambda: poller.poll(0), timeout=0.002):
@@ -160,75 +169,3 @@ def disconnect(state: CommState) -> None:
         if error.error_code != error_classes.ERR_PROC_ABORTED:
             raise
     engine.discard_unreceived(state)
-
-
-def _programs(commands: Any, arguments: Any, counts: Any, infos: Any) -> list[dict[str, Any]]:
-    if isinstance(commands, (str, bytes)) or not (commands := list(commands)):
-        raise ValueError("expected a list of one or more commands")
-
-    def for_each(values: Any, single: bool, what: str) -> list[Any]:
-        each = [values] * len(commands) if single else list(values)
-        if len(each) != len(commands):
-            raise ValueError(f"expected {len(commands)} {what}, one per command, found {len(each)}")
-        return each
-
-    programs = []
-    for command, words, count, info in zip(
-        commands,
-        for_each(arguments, arguments is None or isinstance(arguments, (str, bytes)), "lists of arguments"),
-        for_each(1 if counts is None else counts, not is_sequence(counts), "counts"),
-        for_each(INFO_NULL if infos is None else infos, infos is None or isinstance(infos, Info), "Info objects"),
-        strict=True,
-    ):
-        if not 0 < operator.index(count) <= MOST_RANKS:
-            raise MPIError(error_classes.ERR_ARG, f"cannot spawn {count} ranks")
-        directory = os.path.abspath(info.get("wdir") or ".")
-        environment = dict(line.partition("=")[::2] for line in (info.get("env") or "").splitlines())
-        words = () if words is None else words
-        words = [os.fsdecode(word) for word in ([words] if isinstance(words, (str, bytes)) else words)]
-        path = _find_command(os.fsdecode(command), info.get("path"), directory)
-        kind = "script" if path.endswith(".py") and not os.access(path, os.X_OK) else "command"
-        program = Program(kind, path, words, operator.index(count), environment, directory, info.get("host"))
-        program.fork_if_python()
-        programs.append(vars(program))
-    return programs
-
-
-def _find_command(command: str, folders: str | None, directory: str) -> str:
-    if not os.path.isdir(directory):
-        raise MPIError(error_classes.ERR_SPAWN, f"there is no folder {directory}")
-    places = [os.path.join(folder, command) for folder in folders.split(os.pathsep)] if folders else []
-    places += [find_program(command) or ""] * ("/" not in command) + [os.path.join(directory, command), command]
-    found = next((place for place in places if os.path.isfile(place)), None)
-    if found is None:
-        raise MPIError(error_classes.ERR_SPAWN, f'cannot find the command "{command}"')
-    return os.path.abspath(found)
-
-
-def spawn(state: CommState, root: int, *request: Any) -> tuple[CommState, list[int]]:
-    rank = runtime.current()
-
-    def start() -> tuple[Any, int, list[int]]:
-        programs = _programs(*request)
-        rank.need_daemon()
-        strangers = any(job.record.family != rank.map.family for job in state.local.jobs.values())
-        offer = _offer(state.local, strangers)
-        child = rank.call("spawn", programs, offer, [job.jobid for job in engine.running_jobs()])
-        return child, context_id(offer[0]), [program["count"] for program in programs]
-
-    child, id, counts = _from_root(state, root, start)
-    if complaint := _meet_all(state.bare(), [child]):
-        rank.fail(1, f"cannot reach the job that it spawned: {complaint}")
-    inter = state.child(id, state.local, Members(range(child[0] << 32, (child[0] << 32) + sum(counts))))
-    inter.bare().Bcast(bytearray(), engine.ROOT if state.rank == 0 else engine.PROC_NULL)  # now the children may speak
-    return inter, counts
-
-
-def greet_parent(world: CommState, offer: Offer) -> CommState:
-    for wire in offer[2]:
-        meet(wire)
-    inter = world.child(context_id(offer[0]), world.local, _members_of(offer))
-    inter.name = "MPI_COMM_PARENT"
-    runtime.current().send("ready")
-    inter.bare().Bcast(bytearray(), 0)
-    return inter

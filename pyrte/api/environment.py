@@ -9,7 +9,7 @@ import time
 from pyrte import _engine as engine
 from pyrte import error_classes
 from pyrte._engine import context_id, integer
-from pyrte.api import constants, dynamic, named_types, naming, settings, topologies, unsupported, window  # noqa: F401
+from pyrte.api import constants, named_types, naming, settings, spawning, unsupported, window  # noqa: F401
 from pyrte.api.arguments import text
 from pyrte.api.comm import COMM_SELF, COMM_WORLD, Comm, Intercomm, Intracomm, parent
 from pyrte.api.context import CommState
@@ -22,6 +22,7 @@ from pyrte.version import VERSION
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 
@@ -50,13 +51,14 @@ def world() -> Intracomm:
             comm.Set_errhandler(ERRORS_ABORT if rc["errors"] == "abort" else ERRORS_ARE_FATAL)
     INFO_ENV.update(maxprocs=str(rank.map.size), host=rank.node["hostname"], thread_level="MPI_THREAD_MULTIPLE")
     _Status.initialized, _Status.main_thread = rc["initialize"] in (True, "yes"), _thread.get_ident()
-    rank.before_finishing += [COMM_SELF._delete_attributes, _abort_if_asked]
+    rank.ending.before_finishing(COMM_SELF._delete_attributes)
+    rank.ending.before_finishing(_abort_if_asked)
     if rank.options.wants_connections:
-        from pyrte.api.connections import for_report  # now: nothing can be imported when the rank finishes
+        from pyrte.api.connection_list import for_report  # now: nothing can be imported when the rank finishes
 
-        rank.list_connections = for_report
+        rank.ending.list_connections_with(for_report)
     if rank.parent is not None:
-        parent._state = dynamic.greet_parent(COMM_WORLD._live(), rank.parent)
+        parent._state = spawning.greet_parent(COMM_WORLD._live(), rank.parent)
     return COMM_WORLD
 
 
@@ -71,7 +73,7 @@ def Init_thread(required: int = constants.THREAD_MULTIPLE) -> int:
 
 def Finalize() -> None:
     """Returns when every rank of the job has finished."""
-    runtime.current().finish()
+    runtime.current().ending.finish()
 
 
 def Is_initialized() -> bool:
@@ -156,7 +158,7 @@ def Close_port(port_name: str) -> None:
     ports.close_port(text(port_name))
 
 
-def _naming(action: Any, missing: int, *arguments: str) -> Any:
+def _naming(action: Callable[..., object], missing: int, *arguments: str) -> object:
     try:
         return action(*map(text, arguments))
     except PyrteError as error:

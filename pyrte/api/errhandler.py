@@ -42,7 +42,7 @@ ERRORS_ABORT = constant(Errhandler, "ERRORS_ABORT", Reaction(fatal=True))
 ERRORS_ARE_FATAL = constant(Errhandler, "ERRORS_ARE_FATAL", Reaction(fatal=True))
 
 
-class Guarded:
+class HasErrhandler:
     """The methods of a handle whose state has a `reaction`."""
 
     __slots__ = ()

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
 
 from pyrte import _engine as engine
 from pyrte import error_classes
 from pyrte.api.arguments import text
 from pyrte.errors import MPIError
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pyrte._engine import TypeMap
-    from pyrte.api.datatype import Datatype
+    from typing import Any
+
+    from pyrte._engine import TypeHandle, TypeMap
 
 _NARROWER = {"MPI_LONG": 4, "MPI_UNSIGNED_LONG": 4, "MPI_WCHAR": 2}
 _X87 = os.uname().machine == "x86_64"
@@ -61,7 +62,7 @@ def _convert(layout: TypeMap, items: int, data: bytes, outward: bool) -> bytes:
     return bytes(result)
 
 
-def _items_in(datatype: Datatype, buffer: Any) -> int:
+def _items_in(datatype: TypeHandle, buffer: Any) -> int:
     return len(engine.buffer(buffer)) // datatype.extent if datatype.extent else 0
 
 
@@ -71,7 +72,7 @@ def _window(buffer: engine.buffer, position: int, size: int) -> engine.buffer:
     return buffer[position : position + size]
 
 
-def pack(datarep: str, datatype: Datatype, inbuf: Any, outbuf: Any, position: int) -> int:
+def pack(datarep: str, datatype: TypeHandle, inbuf: Any, outbuf: Any, position: int) -> int:
     items = _items_in(datatype, inbuf)
     target = _window(engine.buffer.frombuffer(outbuf), position, items * size_of(datarep, datatype._live()))
     native = bytearray(items * datatype.size)
@@ -80,7 +81,7 @@ def pack(datarep: str, datatype: Datatype, inbuf: Any, outbuf: Any, position: in
     return position + len(target)
 
 
-def unpack(datarep: str, datatype: Datatype, inbuf: Any, position: int, outbuf: Any) -> int:
+def unpack(datarep: str, datatype: TypeHandle, inbuf: Any, position: int, outbuf: Any) -> int:
     items = _items_in(datatype, outbuf)
     source = _window(engine.buffer(inbuf), position, items * size_of(datarep, datatype._live()))
     engine.pack(outbuf, datatype, _convert(datatype._live(), items, source.tobytes(), False), 0, True)

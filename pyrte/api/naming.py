@@ -12,10 +12,13 @@ from pyrte import error_classes, home
 from pyrte.errors import MPIError, NotFound, PyrteError, TimedOut
 from pyrte.names import new_token
 from pyrte.rank import runtime
+from pyrte.wire import requests
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    from pyrte.wire.records import NameRecord
 
 FORMAT = 1
 LARGEST_VALUE = 16 << 20
@@ -33,13 +36,12 @@ def _header(name: str) -> bytes:
     import json
 
     rank = runtime.current()
-    contact = rank.call("contact")
-    return json.dumps(
-        {"token": new_token(), "format": FORMAT, "name": name, "job": rank.map.uid, "contact": contact}
-    ).encode()
+    contact = rank.daemon.call(requests.contact())
+    owner: NameRecord = {"token": new_token(), "format": FORMAT, "name": name, "job": rank.map.uid, "contact": contact}
+    return json.dumps(owner).encode()
 
 
-def _read(path: str) -> tuple[bytes, dict[str, Any], bytes] | None:
+def _read(path: str) -> tuple[bytes, NameRecord, bytes] | None:
     """A record's first line, its owner and its value."""
     import json
 
@@ -55,9 +57,9 @@ def _read(path: str) -> tuple[bytes, dict[str, Any], bytes] | None:
     return line, owner, value
 
 
-def _is_alive(owner: dict[str, Any]) -> bool:
+def _is_alive(owner: NameRecord) -> bool:
     try:
-        return bool(runtime.current().call("relay", owner["contact"], ("alive", owner["job"])))
+        return runtime.current().daemon.call_other_job(owner["contact"], requests.is_alive(owner["job"]))
     except MPIError as error:
         if error.error_code == error_classes.ERR_PROC_ABORTED:
             return False
@@ -66,7 +68,7 @@ def _is_alive(owner: dict[str, Any]) -> bool:
         ) from None
 
 
-def _live_record(path: str) -> tuple[bytes, dict[str, Any], bytes] | None:
+def _live_record(path: str) -> tuple[bytes, NameRecord, bytes] | None:
     """The record at `path`, after any dead job's has been cleared away."""
     while (record := _read(path)) is not None and not _is_alive(record[1]):
         # Whoever wins this second record removes the first, so nobody can remove its successor by mistake.
@@ -92,7 +94,7 @@ def publish(name: str, value: Any) -> None:
     while not home.claim(path, header + b"\n" + data):
         if (record := _live_record(path)) is not None:
             raise PyrteError(f'"{name}" is already published, by a job on {record[1]["contact"]["hostname"]}')
-    rank.call("own_file", rank.map.uid, path, header)
+    rank.daemon.call(requests.own_file(rank.map.uid, path, header))
 
 
 def lookup(name: str, timeout: float | None = 0) -> Any:
@@ -118,4 +120,4 @@ def unpublish(name: str) -> None:
     if record is None or record[1]["job"] != runtime.current().map.uid:
         raise NotFound(f'this job has not published "{name}"')
     home.remove_if_starts_with(path, record[0])
-    runtime.current().call("disown_file", path, record[0])
+    runtime.current().daemon.call(requests.disown_file(path, record[0]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pyrte import error_classes
+from pyrte.api import creation
 from pyrte.api.comm import Comm
 from pyrte.api.environment import world
 from pyrte.errors import MPIError
@@ -29,4 +30,6 @@ def split(comm: Comm, level: Locality) -> Comm:
     """
     if not isinstance(level, Locality) or int(level).bit_count() != 1:
         raise ValueError(f"expected one level, such as pyrte.Locality.SWITCH, found {level!r}")
-    return comm._split_by_place(own_place(level) or ("alone", comm._live().local.names[comm.rank]), comm.rank)
+    state = comm._live()
+    place = own_place(level) or ("alone", state.local.names[state.rank])
+    return comm._alike(creation.split_by_place(state, place, state.rank))

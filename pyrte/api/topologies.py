@@ -1,4 +1,4 @@
-"""Cartesian and graph communicators. Ranks are never reordered."""
+"""Cartesian and graph topologies: making them, and what their communicators answer. Ranks are never reordered."""
 
 from __future__ import annotations
 
@@ -9,19 +9,21 @@ from pyrte import error_classes
 from pyrte._engine import Communicator, Grid, Members, integer, integers
 from pyrte.api import constants
 from pyrte.api.arguments import is_sequence
-from pyrte.api.comm import Intracomm
-from pyrte.api.context import collect
+from pyrte.api.comm_base import CommBase
+from pyrte.api.exchanges import collect
 from pyrte.errors import MPIError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from typing import Any, TypeVar
+    from typing import Any
 
-    T = TypeVar("T", bound="Topocomm")
+    from pyrte.api.context import CommState
 
 
 class Graph:
+    kind = constants.GRAPH
+
     def __init__(self, index: Sequence[int], edges: Sequence[int]) -> None:
         self.index, self.edges = integers(index), integers(edges)
         if len(self.index) > 1 and self.index[0] == 0 and self.index[-1] == len(self.edges):
@@ -33,6 +35,8 @@ class Graph:
 
 
 class Adjacency:
+    kind = constants.DIST_GRAPH
+
     def __init__(self, sources: list[int], targets: list[int], weights: tuple[list[int], list[int]] | None) -> None:
         self.sources, self.targets, self.weights = sources, targets, weights
 
@@ -40,14 +44,8 @@ class Adjacency:
         return list(self.sources), list(self.targets)
 
 
-KINDS = {Grid: constants.CART, Graph: constants.GRAPH, Adjacency: constants.DIST_GRAPH}
-
-
-class Topocomm(Intracomm):
+class TopologyQueries(CommBase):
     _shape: Any = (Grid, Graph, Adjacency)
-
-    def _suits(self) -> bool:
-        return isinstance(self._live().topology, self._shape)
 
     def _topology(self) -> Any:
         return self._live().topology
@@ -66,7 +64,7 @@ class Topocomm(Intracomm):
     outdegree = property(lambda self: len(self.outedges))
 
 
-class Cartcomm(Topocomm):
+class CartQueries(TopologyQueries):
     _shape = Grid
 
     def Get_dim(self) -> int:
@@ -77,18 +75,6 @@ class Cartcomm(Topocomm):
 
     Get_cart_rank, Get_coords, Shift = Communicator._cart_rank, Communicator._coords, Communicator._shift
 
-    def Sub(self, remain_dims: Sequence[bool]) -> Cartcomm:
-        grid, state = self._topology(), self._live()
-        keep = integers(map(bool, remain_dims), self.Get_dim(), "flags")
-        ranks = [0]
-        for size, kept, own in zip(grid.dims, keep, grid.coords(self.rank), strict=True):
-            ranks = [rank * size + position for rank in ranks for position in (range(size) if kept else [own])]
-        child = state.child(state.next_id(ranks[0]), Members([state.local.names[rank] for rank in ranks]))
-        child.topology = Grid(
-            *([value for value, kept in zip(values, keep, strict=True) if kept] for values in (grid.dims, grid.periods))
-        )
-        return Cartcomm._of(child)
-
     dim = ndim = property(Get_dim)
     topo = property(Get_topo)
     dims = property(lambda self: self.Get_topo()[0])
@@ -96,7 +82,7 @@ class Cartcomm(Topocomm):
     coords = property(lambda self: self.Get_topo()[2])
 
 
-class Graphcomm(Topocomm):
+class GraphQueries(TopologyQueries):
     _shape = Graph
 
     def Get_dims(self) -> tuple[int, int]:
@@ -120,7 +106,7 @@ class Graphcomm(Topocomm):
     nneighbors = property(lambda self: len(self.neighbors))
 
 
-class Distgraphcomm(Topocomm):
+class DistGraphQueries(TopologyQueries):
     _shape = Adjacency
 
     def Get_dist_neighbors_count(self) -> tuple[int, int, bool]:
@@ -131,31 +117,42 @@ class Distgraphcomm(Topocomm):
         return self.inedges, self.outedges, weights and (list(weights[0]), list(weights[1]))
 
 
-def _with_topology(comm: Intracomm, kind: type[T], topology: object, size: int) -> T:
-    state = comm._live()
+def _with_topology(state: CommState, topology: Grid | Graph | Adjacency, size: int) -> CommState | None:
+    """None for the ranks that the topology has no room for."""
     if size > state.local.size:
         raise state.error(error_classes.ERR_ARG, f"the topology needs {size} ranks, but there are {state.local.size}")
     id = state.next_id()
     if state.rank >= size:
-        return kind()
+        return None
     child = state.child(id, state.local if size == state.local.size else Members(state.local.names[:size]))
     child.topology = topology
-    return kind._of(child)
+    return child
 
 
-def create_cart(comm: Intracomm, dims: Sequence[int], periods: Any) -> Cartcomm:
+def create_cart(state: CommState, dims: Sequence[int], periods: Any) -> CommState | None:
     sizes = integers(dims)
     if min(sizes, default=1) < 1:
-        raise comm._live().error(error_classes.ERR_DIMS, f"a grid of {sizes} has no room for a rank")
+        raise state.error(error_classes.ERR_DIMS, f"a grid of {sizes} has no room for a rank")
     flags = [bool(periods)] * len(sizes) if periods is None or isinstance(periods, bool) else map(bool, periods)
-    return _with_topology(
-        comm, Cartcomm, Grid(sizes, integers(map(int, flags), len(sizes), "periods")), math.prod(sizes)
+    return _with_topology(state, Grid(sizes, integers(map(int, flags), len(sizes), "periods")), math.prod(sizes))
+
+
+def sub_grid(state: CommState, remain_dims: Sequence[bool]) -> CommState:
+    grid: Grid = state.topology
+    keep = integers(map(bool, remain_dims), len(grid.dims), "flags")
+    ranks = [0]
+    for size, kept, own in zip(grid.dims, keep, grid.coords(state.rank), strict=True):
+        ranks = [rank * size + position for rank in ranks for position in (range(size) if kept else [own])]
+    child = state.child(state.next_id(ranks[0]), Members([state.local.names[rank] for rank in ranks]))
+    child.topology = Grid(
+        *([value for value, kept in zip(values, keep, strict=True) if kept] for values in (grid.dims, grid.periods))
     )
+    return child
 
 
-def create_graph(comm: Intracomm, index: Sequence[int], edges: Sequence[int]) -> Graphcomm:
+def create_graph(state: CommState, index: Sequence[int], edges: Sequence[int]) -> CommState | None:
     graph = Graph(index, edges)
-    return _with_topology(comm, Graphcomm, graph, len(graph.index))
+    return _with_topology(state, graph, len(graph.index))
 
 
 def _weights(given: Any, count: int) -> list[int] | None:
@@ -165,26 +162,27 @@ def _weights(given: Any, count: int) -> list[int] | None:
 
 
 def create_adjacent(
-    comm: Intracomm, sources: Any, targets: Any, source_weights: Any, target_weights: Any
-) -> Distgraphcomm:
+    state: CommState, sources: Any, targets: Any, source_weights: Any, target_weights: Any
+) -> CommState | None:
     sources, targets = integers([] if sources is None else sources), integers([] if targets is None else targets)
     inward, outward = _weights(source_weights, len(sources)), _weights(target_weights, len(targets))
     weights = None if inward is None and outward is None else (inward or [], outward or [])
-    return _with_topology(comm, Distgraphcomm, Adjacency(sources, targets, weights), comm.size)
+    return _with_topology(state, Adjacency(sources, targets, weights), state.local.size)
 
 
-def create_distributed(comm: Intracomm, sources: Any, degrees: Any, targets: Any, weights: Any) -> Distgraphcomm:
+def create_distributed(state: CommState, sources: Any, degrees: Any, targets: Any, weights: Any) -> CommState | None:
     starts = [
         source for source, degree in zip(integers(sources), integers(degrees), strict=True) for _ in range(degree)
     ]
     given = _weights(weights, len(starts))
     own = list(zip(starts, integers(targets, len(starts), "destinations"), given or [0] * len(starts), strict=True))
-    edges = [edge for part in collect(comm._live().bare(), own) for edge in part]
-    inward, outward = [edge for edge in edges if edge[1] == comm.rank], [edge for edge in edges if edge[0] == comm.rank]
-    found = None if given is None else ([edge[2] for edge in inward], [edge[2] for edge in outward])
-    return _with_topology(
-        comm, Distgraphcomm, Adjacency([e[0] for e in inward], [e[1] for e in outward], found), comm.size
+    edges = [edge for part in collect(state.bare(), own) for edge in part]
+    inward, outward = (
+        [edge for edge in edges if edge[1] == state.rank],
+        [edge for edge in edges if edge[0] == state.rank],
     )
+    found = None if given is None else ([edge[2] for edge in inward], [edge[2] for edge in outward])
+    return _with_topology(state, Adjacency([e[0] for e in inward], [e[1] for e in outward], found), state.local.size)
 
 
 def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:

@@ -8,8 +8,8 @@ from pyrte._engine import integer
 from pyrte.api import constants
 from pyrte.api.attributes import Attributed, constant, state_of
 from pyrte.api.comm import COMM_SELF, Intracomm
-from pyrte.api.context import collect, share
-from pyrte.api.errhandler import ERRORS_RETURN, Guarded
+from pyrte.api.errhandler import ERRORS_RETURN, HasErrhandler
+from pyrte.api.exchanges import collect, share
 from pyrte.api.group import Group
 from pyrte.api.info import INFO_NULL, Info
 from pyrte.api.unsupported import refusal
@@ -36,7 +36,7 @@ class WinState(engine.WindowMemory):
         self.exposures: list[engine.Request] = []
 
 
-class Win(engine.WindowHandle, Attributed, Guarded):
+class Win(engine.WindowHandle, Attributed, HasErrhandler):
     """Ranks load and store directly; the synchronisation calls order what they see."""
 
     def _live(self) -> WinState:
@@ -56,7 +56,7 @@ class Win(engine.WindowHandle, Attributed, Guarded):
         locks = -(-8 * len(shapes) // 4096) * 4096
         total = locks + sum(size for size, _, _ in shapes)
         memory = None
-        offset: Any = None  # or why there is none
+        offset: int | str = 0  # or why there is none
         if state.rank == 0:
             try:
                 if rank.no_shared_memory and len(shapes) > 1:

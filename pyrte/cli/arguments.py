@@ -7,7 +7,7 @@ import sys
 
 from pyrte.errors import PyrteError
 from pyrte.hardware.hwloc import find_program
-from pyrte.options import PARSERS, SWITCHES, TABLE, Options, Program, parse_value
+from pyrte.options import PARSERS, SWITCHES, TABLE, Options, Program, parse_count, parse_with
 
 ALIASES = {
     "np": "n",
@@ -96,13 +96,13 @@ class Invocation:
         if name in ACTIONS:
             self.action = name, value
         elif name == "n":
-            program.count = parse_value(name, value, source)
+            program.count = parse_with(parse_count, value, source)
         elif name == "host":
             program.host = value
         elif name == "wdir":
             program.directory = os.path.abspath(value)
         elif name in PER_NODE:
-            self.options.map_by = f"ppr:{parse_value('n', value, source)}:node"
+            self.options.map_by = f"ppr:{parse_with(parse_count, value, source)}:node"
         elif name == "x":
             variable, equals, given = value.partition("=")
             if not variable or not (equals or variable in os.environ):

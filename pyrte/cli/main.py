@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
 from pyrte.cli.arguments import Invocation, help_text
 from pyrte.compat import launchers
-from pyrte.compat.site.pyrte_hook import remove_tripwire
 from pyrte.errors import PyrteError
 from pyrte.hardware import hwloc
 from pyrte.limits import explain
-from pyrte.ticket import OPEN, VARIABLE, Ticket
+from pyrte.ticket import OPEN, VARIABLE, Ticket, remove_tripwire
 from pyrte.version import VERSION
 
 TYPE_CHECKING = False
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 
 def main() -> NoReturn:
+    # Imports leave little garbage, so collecting during them only slows the start. The daemon turns the collector on
+    # again when it runs, and a nursery before its first fork.
+    gc.disable()
     for fd in range(3):  # with a standard stream closed, the next file would take its place
         if not os.path.exists(f"/proc/self/fd/{fd}"):
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)

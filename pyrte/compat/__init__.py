@@ -11,7 +11,6 @@ import sys
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 
 from pyrte import ticket
-from pyrte.compat.site.pyrte_hook import SITE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 HERE = os.path.dirname(os.path.abspath(__file__))
+SITE = f"{HERE}/site"
 
 
 def find_installed() -> ModuleSpec | None:

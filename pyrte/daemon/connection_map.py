@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 from pyrte._cpuset import format_ranges
+from pyrte.daemon.traffic import Entry, amount
 from pyrte.errors import PyrteError
 from pyrte.hardware import fabrics
 from pyrte.placement.hostlist import compress
@@ -15,34 +16,10 @@ from pyrte.placement.hostlist import compress
 if TYPE_CHECKING:
     from pyrte.jobmap import JobMap
     from pyrte.options import Options
+    from pyrte.wire.records import PathReport
 
 MOST_LINES = 100
 MOST_GROUPS = 24
-
-
-class Entry(NamedTuple):
-    source: int
-    job: str | None  # the peer's, if it is another
-    rank: int
-    hostname: str
-    transport: str
-    interface: str | None
-    state: str
-    messages_sent: int
-    bytes_sent: int
-    reason: str | None
-
-    @property
-    def path(self) -> str:
-        return f"{self.transport} {self.interface}" if self.interface else self.transport
-
-
-def amount(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if size < 999.5 or unit == "TB":
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1000
-    raise AssertionError
 
 
 def _short(text: str) -> str:
@@ -65,7 +42,7 @@ def _summary(job: JobMap, entries: list[Entry]) -> list[str]:
     """By pair of hosts; if that is still too long, by path alone."""
     entries = [entry for entry in entries if entry.state != "predicted"]
     for by_host in (True, False):
-        groups: dict[tuple[Any, ...], list[Entry]] = defaultdict(list)
+        groups: dict[tuple[object, ...], list[Entry]] = defaultdict(list)
         for entry in entries:
             hosts = (job.index_of(entry.source), entry.hostname) if by_host else ()
             groups[(*hosts, entry.job or "", entry.path, entry.state)].append(entry)
@@ -105,12 +82,12 @@ def _closing(entries: list[Entry], silent: list[int]) -> list[str]:
     ]
 
 
-def report(job: JobMap, reported: dict[int, list[Any]], options: Options, command: list[str]) -> str:
+def report(job: JobMap, reported: dict[int, list[PathReport]], options: Options, command: list[str]) -> str:
     """Writes the file, if one is wanted, and returns what to show."""
     entries = [
-        Entry(source, None if jobid == job.jobid else f"{jobid:08x}", *fields)
+        Entry(source, None if path[0] == job.jobid else f"{path[0]:08x}", *path[1:])
         for source, own in sorted(reported.items())
-        for jobid, *fields in own
+        for path in own
     ]
     silent = [vpid for vpid in range(job.size) if vpid not in reported]
     closing = _closing(entries, silent)

@@ -6,99 +6,113 @@ import os
 import socket
 from collections import deque
 
+from pyrte.wire import from_rank, requests, to_rank
 from pyrte.wire.dial import Race, hand_over
+from pyrte.wire.protocol import Fds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from pyrte.daemon.node import Daemon
-    from pyrte.daemon.ranks import Rank
+    from pyrte.daemon.job_news import NewsOfJobs
+    from pyrte.daemon.node import Node
+    from pyrte.daemon.ranks import JobTable, Rank
     from pyrte.jobmap import JobMap
-    from pyrte.wire.dial import Unreachable
+    from pyrte.wire.dial import Dialer, Signer, Unreachable
+    from pyrte.wire.protocol import HandlersWithSender
+    from pyrte.wire.records import ToGateway
     from pyrte.wire.stream import Stream
 
 MOST_AT_ONCE = 32
 MOST_ATTEMPTS = 8
 KEPT_FOR_CALLERS = 6  # descriptors: two daemons that spent all of theirs on dialling could not answer each other
 RETRY_DELAY = 0.02
+BROKEN_LINK_DELAY = 1.0  # a link usually breaks because its peer has died, and that report says more
 
 
 class Dials:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
+    def __init__(
+        self, node: Node, jobs: JobTable, dialer: Dialer, news: NewsOfJobs,
+        purposes: HandlersWithSender[ToGateway, Stream],
+    ) -> None:  # fmt: skip
+        self._node, self._jobs, self._dialer, self._news = node, jobs, dialer, news
         self._queue: deque[tuple[Rank, int, int]] = deque()  # who asks, for whom, and which attempt this is
         self._running = 0
         self._due = False
+        jobs.messages.on(from_rank.dial)(self._dial)
+        jobs.messages.on(from_rank.link_broke)(self._link_broke)
+        purposes.on(requests.open_link)(self._accept)
 
-    def dial(self, rank: Rank, name: int, attempt: int = 1) -> None:
+    def _dial(self, rank: Rank, name: int, attempt: int = 1) -> None:
         self._queue.append((rank, name, attempt))
         self._resume_after(0)
 
     def _resume_after(self, seconds: float) -> None:
         if not self._due:
             self._due = True
-            self._daemon.loop.after(seconds, self._resume)
+            self._node.loop.after(seconds, self._resume)
 
     def _resume(self) -> None:
         self._due = False
         while self._queue and self._running < MOST_AT_ONCE:
-            if self._daemon.jobs.spare_descriptors() <= KEPT_FOR_CALLERS:  # ranks that compute have not taken theirs
+            # A socket stays open here until its rank takes it, which a rank that computes does not.
+            if self._jobs.spare_descriptors() <= KEPT_FOR_CALLERS:
                 self._resume_after(RETRY_DELAY)
                 return
             rank, name, attempt = self._queue.popleft()
-            if (job := self._daemon.meetings.map_of(name >> 32)) is not None and not rank.exited:
+            if (job := self._news.map_of(name >> 32)) is not None and not rank.exited:
                 self._start(rank, job, name, attempt)
 
     def _start(self, rank: Rank, job: JobMap, name: int, attempt: int) -> None:
-        daemon, own_name = self._daemon, rank.job.map.jobid << 32 | rank.vpid
-        node = job.node_of(name & 0xFFFFFFFF)
-        if node["id"] == daemon.record["id"]:
-            ends = _loopback_pair()
-            rank.send(("socket", name, "lo"), [ends[0]])
-            self._hand_to(job.uid, name, own_name, "lo", ends[1])
-            rank.send(("dialled", name, None, []))
+        target = job.node_of(name & 0xFFFFFFFF)
+        if target["id"] == self._node.record["id"]:
+            near, far = _loopback_pair()
+            rank.send(to_rank.connected(name, "lo", Fds([near])))
+            self._hand_to(job.uid, name, rank.name, "lo", far)
+            rank.send(to_rank.dialled(name, None, []))
             return
 
-        def won(stream: Stream, interface: str, signed: Callable[[object], bytes]) -> None:
-            stream.failed = lambda error: rank.send(("dialled", name, f"cannot reach {node['hostname']}: {error}", []))
-            request = signed(("data", job.uid, name, own_name))
-            hand_over(stream, request, lambda fd: rank.send(("socket", name, interface), [fd]))
+        def won(stream: Stream, interface: str, signed: Signer) -> None:
+            stream.failed = lambda error: rank.send(
+                to_rank.dialled(name, f"cannot reach {target['hostname']}: {error}", [])
+            )
+            request = signed(requests.open_link(job.uid, name, rank.name))
+            hand_over(stream, request, lambda fd: rank.send(to_rank.connected(name, interface, Fds([fd]))))
 
         def over(error: Unreachable | None, passed_over: list[tuple[str, str]]) -> None:
             self._running -= 1
             self._resume_after(0)
             if error is not None and error.transient and attempt < MOST_ATTEMPTS:
-                daemon.loop.after(RETRY_DELAY * 2**attempt, lambda: self.dial(rank, name, attempt + 1))
+                self._node.loop.after(RETRY_DELAY * 2**attempt, lambda: self._dial(rank, name, attempt + 1))
             else:
-                rank.send(("dialled", name, error and str(error), passed_over))
+                rank.send(to_rank.dialled(name, None if error is None else str(error), passed_over))
 
         self._running += 1
-        key = daemon.gateway.family_key if job.family == rank.job.map.family else None
-        Race(daemon.gateway.dialer, node, key, True, won, over, patient=True)
+        key = rank.job.details["secret"] if job.family == rank.job.map.family else None
+        Race(self._dialer, target, key, True, won, over, patient=True)
 
-    def accept(self, stream: Stream, uid: str, name: int, sender: int) -> None:
+    def _accept(self, stream: Stream, uid: str, name: int, sender: int) -> None:
         address = stream.socket.getsockname()[0].removeprefix("::ffff:")
-        interface = next((own[0] for own in self._daemon.record["addresses"] if own[1] == address), "lo")
+        interface = next((own[0] for own in self._node.record["addresses"] if own[1] == address), "lo")
         self._hand_to(uid, name, sender, interface, stream.detach())
 
     def _hand_to(self, uid: str, name: int, sender: int, interface: str, fd: int) -> None:
-        job = self._daemon.jobs.by_id.get(name >> 32)
+        job = self._jobs.by_id.get(name >> 32)
         rank = job.ranks.get(name & 0xFFFFFFFF) if job is not None and job.map.uid == uid else None
         if rank is None or rank.gone:
             os.close(fd)
         else:
-            rank.send(("socket", sender, interface), [fd])
+            rank.send(to_rank.connected(sender, interface, Fds([fd])))
 
-    def link_broke(self, rank: Rank, name: int, text: str) -> None:
-        daemon = self._daemon
-        job = daemon.jobs.by_id.get(name >> 32)
-        if daemon.meetings.has_left(name) or daemon.meetings.map_of(name >> 32) is None:
+    def _link_broke(self, rank: Rank, name: int, text: str) -> None:
+        self._node.loop.after(BROKEN_LINK_DELAY, lambda: self._report_broken_link(rank, name, text))
+
+    def _report_broken_link(self, rank: Rank, name: int, text: str) -> None:
+        job = self._jobs.by_id.get(name >> 32)
+        if self._news.has_exited(name) or self._news.map_of(name >> 32) is None:
             return
         if job is None:
-            rank.send(("job_ended", name >> 32, f"is out of reach ({text})", True))
+            rank.send(to_rank.other_job_ended(name >> 32, f"is out of reach ({text})", died=True))
         elif not (job.ended or rank.job.ended):
-            daemon.fail(1, f"{rank} {text}")
+            self._node.fail(1, f"{rank} {text}")
 
 
 def _loopback_pair() -> tuple[int, int]:

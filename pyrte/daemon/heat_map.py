@@ -9,7 +9,7 @@ from collections import defaultdict
 from html import escape
 from typing import TYPE_CHECKING
 
-from pyrte.daemon.connection_map import Entry, amount
+from pyrte.daemon.traffic import Entry, amount
 
 if TYPE_CHECKING:
     from pyrte.jobmap import JobMap

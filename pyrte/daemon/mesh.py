@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import zmq
 from zmq.utils import z85
@@ -13,10 +13,13 @@ from pyrte._engine import unacknowledged_seconds
 from pyrte.errors import PyrteError
 from pyrte.wire.channel import decode, encode
 from pyrte.wire.loop import Loop
-from pyrte.wire.tree import parent_of
+from pyrte.wire.protocol import HandlersWithSender
+from pyrte.wire.tree import attach, heartbeat, hello, parent_of, suspension
+
+if TYPE_CHECKING:
+    from pyrte.wire.records import ToNeighbour
 
 Socket = zmq.Socket[bytes]
-Packet = tuple[Any, ...]
 
 BEAT = 0.5
 LARGEST_PACKET = 512 << 20
@@ -38,10 +41,17 @@ def derived_ports(salt: str, index: int) -> list[int]:
 class Mesh:
     def __init__(
         self, loop: Loop, index: int, keys: tuple[bytes, bytes], timeout: float,
-        receive: Callable[[int, Packet], None], lost: Callable[[int, str], None],
+        receive: Callable[[int, ToNeighbour], None], lost: Callable[[int, bool], None],
     ) -> None:  # fmt: skip
+        """`lost` is called with a neighbour, and whether it fell silent. Otherwise its connection was closed."""
         self._loop, self._index, self._keys, self._timeout = loop, index, keys, timeout
         self._receive, self._lost = receive, lost
+        self._greetings: HandlersWithSender[ToNeighbour, bytes] = HandlersWithSender()  # by ZeroMQ's identity
+        self._greetings.on(hello)(self._hello)
+        self._greetings.on(attach)(self._attach)
+        self._signs_of_life: HandlersWithSender[ToNeighbour, int] = HandlersWithSender()
+        self._signs_of_life.on(heartbeat)(lambda _: None)  # any packet ends a neighbour's silence
+        self._signs_of_life.on(suspension)(self._suspension)
         self._context: zmq.Context[Socket] = zmq.Context()
         self._readers: dict[Socket, Callable[[list[bytes]], object]] = {}
         self._drain_due = False
@@ -51,7 +61,7 @@ class Mesh:
         self._allowed: dict[bytes, int] = {}  # public key -> child
         self._identities: dict[int, bytes] = {}
         self._children: dict[bytes, int] = {}
-        self._waiting: dict[int, list[Packet]] = {}  # for neighbours that have not joined
+        self._waiting: dict[int, list[ToNeighbour]] = {}  # for neighbours that have not joined
         self._silence: dict[int, int] = {}  # in beats, which do not pass while this daemon is suspended
         self._fds: dict[int, int] = {}  # of each neighbour's connection
         self._fd = -1  # that the latest packet came by
@@ -93,8 +103,8 @@ class Mesh:
 
     def listen(self, ports: list[int]) -> int:
         """Bind the first free one of `ports`; 0 means any."""
-        gatekeeper = self._socket(zmq.REP, lambda request: self._admit(gatekeeper, request))
-        gatekeeper.bind("inproc://zeromq.zap.01")
+        authenticator = self._socket(zmq.REP, lambda request: self._admit(authenticator, request))
+        authenticator.bind("inproc://zeromq.zap.01")
         router = self._router = self._socket(zmq.ROUTER, self._from_below)
         router.curve_publickey, router.curve_secretkey = self._keys
         router.curve_server = router.router_mandatory = True
@@ -113,20 +123,28 @@ class Mesh:
     def allow(self, child: int, public_key: bytes) -> None:
         self._allowed[z85.decode(public_key)] = child
 
-    def _admit(self, gatekeeper: Socket, request: list[bytes]) -> None:
+    def _admit(self, authenticator: Socket, request: list[bytes]) -> None:
         known = request[5] == b"CURVE" and request[6] in self._allowed
-        gatekeeper.send_multipart([b"1.0", request[1], b"200" if known else b"400", b"", b"", b""])
+        authenticator.send_multipart([b"1.0", request[1], b"200" if known else b"400", b"", b"", b""])
 
     def _from_below(self, frames: list[bytes]) -> None:
         identity, packet = frames[0], decode(frames[1])
         if identity in self._children:
             self._heard(self._children[identity], packet)
-        elif packet[0] in ("hello", "join") and packet[1] in self._allowed.values() and packet[1] not in self.joined:
-            if packet[0] == "hello":
-                self._send_down(identity, ("welcome",))
-            else:
-                self._identities[packet[1]], self._children[identity] = identity, packet[1]
-                self._meet(packet[1])
+        elif hello.matches(packet) or attach.matches(packet):
+            self._greetings.dispatch(identity, packet)
+
+    def _is_awaited(self, child: int) -> bool:
+        return child in self._allowed.values() and child not in self.joined
+
+    def _hello(self, identity: bytes, index: int) -> None:
+        if self._is_awaited(index):
+            self._send_down(identity, heartbeat())
+
+    def _attach(self, identity: bytes, index: int) -> None:
+        if self._is_awaited(index):
+            self._identities[index], self._children[identity] = identity, index
+            self._meet(index)
 
     def join(self, addresses: list[str], ports: list[int], parent_key: bytes) -> None:
         """Try all addresses at once, and the ports one after another, until the parent answers on one."""
@@ -135,10 +153,10 @@ class Mesh:
         while self._candidates:
             self._discard(self._candidates.pop())
         for turn, port in enumerate(ports):
-            self._loop.after(turn * 0.15, lambda port=port: self._knock(addresses, port, parent_key))  # type: ignore[misc]
+            self._loop.after(turn * 0.15, lambda port=port: self._try_port(addresses, port, parent_key))  # type: ignore[misc]
         self._loop.after(RETRY, lambda: self.join(addresses, ports, parent_key))
 
-    def _knock(self, addresses: list[str], port: int, parent_key: bytes) -> None:
+    def _try_port(self, addresses: list[str], port: int, parent_key: bytes) -> None:
         for address in addresses if self._upward is None else ():
             sock = self._socket(zmq.DEALER, lambda _: None)
             self._readers[sock] = lambda _, sock=sock: self._settle_on(sock)  # type: ignore[misc]
@@ -146,7 +164,7 @@ class Mesh:
             sock.curve_serverkey = parent_key
             sock.reconnect_ivl, sock.reconnect_ivl_max = 10, 200
             sock.connect(f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}")
-            sock.send(encode(("hello", self._index)))
+            sock.send(encode(hello(self._index)))
             self._candidates.append(sock)
 
     def _settle_on(self, sock: Socket) -> None:
@@ -158,9 +176,9 @@ class Mesh:
         self._readers[sock] = lambda frames: self._heard(parent, decode(frames[0]))
         monitor = sock.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         monitor.linger = 0
-        # Its last words may still be queued.
-        self._watch(monitor, lambda _: self._loop.after(0.05, lambda: self._drop(parent, "its daemon has died")))
-        sock.send(encode(("join", self._index)))
+        # The parent's last packets may still be queued when the connection closes, so they get a moment to be read.
+        self._watch(monitor, lambda _: self._loop.after(0.05, lambda: self._drop(parent, silent=False)))
+        sock.send(encode(attach(self._index)))
         self._meet(parent)
 
     def _meet(self, neighbour: int) -> None:
@@ -169,26 +187,29 @@ class Mesh:
         for packet in self._waiting.pop(neighbour, ()):
             self.send(neighbour, packet)
 
-    def _heard(self, neighbour: int, packet: Packet) -> None:
+    def _heard(self, neighbour: int, packet: ToNeighbour) -> None:
         if neighbour in self._silence:
             self._silence[neighbour] = 0
-            if packet[0] == "suspended":
-                (self.may_be_suspended.add if packet[1] else self.may_be_suspended.discard)(neighbour)
-            elif packet[0] not in ("beat", "welcome"):
+            if heartbeat.matches(packet) or suspension.matches(packet):
+                self._signs_of_life.dispatch(neighbour, packet)
+            else:
                 self._receive(neighbour, packet)
+
+    def _suspension(self, neighbour: int, suspended: bool) -> None:
+        (self.may_be_suspended.add if suspended else self.may_be_suspended.discard)(neighbour)
 
     def announce_suspension(self, suspended: bool) -> None:
         for neighbour in list(self._silence):
-            self.send(neighbour, ("suspended", suspended))
+            self.send(neighbour, suspension(suspended))
 
-    def send(self, neighbour: int, packet: Packet) -> None:
+    def send(self, neighbour: int, packet: ToNeighbour) -> None:
         if neighbour not in self.joined:
             self._waiting.setdefault(neighbour, []).append(packet)
         elif neighbour not in self._silence:
             return
         elif neighbour in self._identities:
             if not self._send_down(self._identities[neighbour], packet):
-                self._loop.after(0.05, lambda: self._drop(neighbour, "its daemon has died"))
+                self._loop.after(0.05, lambda: self._drop(neighbour, silent=False))
         elif self._upward is not None:
             self._drain_soon()
             try:
@@ -196,7 +217,7 @@ class Mesh:
             except zmq.Again:  # the connection is gone, which the monitor reports
                 pass
 
-    def _send_down(self, identity: bytes, packet: Packet) -> bool:
+    def _send_down(self, identity: bytes, packet: ToNeighbour) -> bool:
         assert self._router is not None
         self._drain_soon()
         try:
@@ -214,14 +235,14 @@ class Mesh:
             if neighbour in self.may_be_suspended and not unacknowledged_seconds(self._fds[neighbour]):
                 self._silence[neighbour] = 0
             if (self._silence[neighbour] - 1) * BEAT > self._timeout:
-                self._drop(neighbour, f"it has been silent for {self._timeout:g} s (--node-timeout)")
+                self._drop(neighbour, silent=True)
             else:
-                self.send(neighbour, ("beat",))
+                self.send(neighbour, heartbeat())
 
-    def _drop(self, neighbour: int, reason: str) -> None:
+    def _drop(self, neighbour: int, silent: bool) -> None:
         self._drain()
         if self._silence.pop(neighbour, None) is not None:
-            self._lost(neighbour, reason)
+            self._lost(neighbour, silent)
 
     def close(self) -> None:
         """Give the last packets a moment to leave."""

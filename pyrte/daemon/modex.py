@@ -3,62 +3,57 @@
 from __future__ import annotations
 
 from pyrte import error_classes
-from pyrte.daemon.reply import Reply
-from pyrte.jobmap import PROCESS
+from pyrte.daemon.services import Reply
+from pyrte.wire import in_tree, requests
+from pyrte.wire.protocol import Generic, T
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Sequence
 
-    from pyrte.daemon.node import Daemon
-    from pyrte.daemon.ranks import Rank
+    from pyrte.daemon.node import Node
+    from pyrte.daemon.ranks import JobTable, Rank
+    from pyrte.wire.records import Call, OfiAddress
 
 
-class Modex:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-        self._values: dict[int, dict[tuple[int, str | int], Any]] = {}  # jobid -> (vpid, key) -> value
-        self._readers: dict[tuple[int, int], dict[str | int, dict[Reply, None]]] = {}  # by the rank that they wait for
-        self._fences: dict[tuple[int, int], list[Reply]] = {}
-        daemon.offer(put=self._put, get=self._get, fence=self._fence)
-        daemon.handle(all_fenced=self._all_fenced, fenced=self._fenced)
+class Store(Generic[T]):
+    """Values of one type, by rank and key, and the readers that wait for them."""
 
-    def rank_joined(self, rank: Rank) -> None:
-        self._store(rank.job.map.jobid, rank.vpid, PROCESS, (rank.pid, rank.cpus))
+    def __init__(self, node: Node, jobs: JobTable) -> None:
+        self._node, self._jobs = node, jobs
+        self._values: dict[int, dict[tuple[int, str], T]] = {}  # jobid -> (vpid, key) -> value
+        self._readers: dict[tuple[int, int], dict[str, dict[Reply[T], None]]] = {}  # by the rank that they wait for
+        jobs.on_rank_finished.append(self._rank_finished)
+        jobs.on_job_forgotten.append(lambda job: self._values.pop(job.map.jobid, None))
 
-    def rank_finished(self, rank: Rank) -> None:
+    def _rank_finished(self, rank: Rank) -> None:
         for readers in list(self._readers.pop((rank.job.map.jobid, rank.vpid), {}).values()):
             for reply in list(readers):
                 reply.fail(error_classes.ERR_NAME, "it has finished")
 
-    def forget(self, jobid: int) -> None:
-        self._values.pop(jobid, None)
-
-    def _store(self, jobid: int, vpid: int, key: str | int, value: Any) -> None:
+    def put(self, jobid: int, vpid: int, key: str, value: T) -> None:
         self._values.setdefault(jobid, {})[vpid, key] = value
         for reply in list(self._readers.get((jobid, vpid), {}).get(key, ())):
             reply(value)
 
-    def _put(self, reply: Reply, jobid: int, vpid: int, key: str, value: bytes) -> None:
-        self._store(jobid, vpid, key, value)
-        reply()
-
-    def _get(self, reply: Reply, jobid: int, vpid: int, key: str | int, wait: float | None) -> None:
-        """`wait` is None for as long as it takes."""
-        job = self._daemon.jobs.by_id.get(jobid)
+    def get(
+        self, reply: Reply[T], request: Call[T], jobid: int, vpid: int, key: str = "", timeout: float | None = None
+    ) -> None:
+        """If the rank is on another node, `request` is passed on to its daemon."""
+        job = self._jobs.by_id.get(jobid)
         if job is None:
             reply.fail(error_classes.ERR_NAME, "its job has ended")
         elif vpid not in job.ranks:
-            self._daemon.ask(job.map.node_of(vpid)["daemon"], ("get", jobid, vpid, key, wait), reply)
+            self._node.services.ask(job.map.node_of(vpid)["daemon"], request, reply)
         elif (vpid, key) in self._values.get(jobid, {}):
             reply(self._values[jobid][vpid, key])
         elif job.ranks[vpid].finished:
             reply.fail(error_classes.ERR_NAME, "it has finished")
         else:
-            self._await_value(reply, jobid, vpid, key, wait)
+            self._await_value(reply, jobid, vpid, key, timeout)
 
-    def _await_value(self, reply: Reply, jobid: int, vpid: int, key: str | int, wait: float | None) -> None:
-        readers = self._readers.setdefault((jobid, vpid), {})
+    def _await_value(self, reply: Reply[T], jobid: int, vpid: int, key: str, timeout: float | None) -> None:
+        readers, loop = self._readers.setdefault((jobid, vpid), {}), self._node.loop
 
         def forget() -> None:
             if timer is not None:
@@ -67,26 +62,70 @@ class Modex:
             if not readers[key]:
                 del readers[key]
 
-        def answer(error: int, value: Any, _fds: object) -> None:
+        def answer(value: T, _fds: Sequence[int]) -> None:
             forget()
-            reply(value, error=error)
+            reply(value)
 
-        reader = Reply(answer)
+        def refuse(error: int, text: str) -> None:
+            forget()
+            reply.fail(error, text)
+
+        reader = Reply(answer, refuse)
         readers.setdefault(key, {})[reader] = None
-        timer = (
-            None if wait is None else self._daemon.loop.after(wait, lambda: reader.fail(error_classes.ERR_PENDING, ""))
-        )
+        timer = None if timeout is None else loop.after(timeout, lambda: reader.fail(error_classes.ERR_PENDING, ""))
         reader.on_withdrawal, reply.on_withdrawal = forget, reader.withdraw
 
-    def _fence(self, reply: Reply, jobid: int, number: int) -> None:
+
+class Modex:
+    def __init__(self, node: Node, jobs: JobTable) -> None:
+        self._tree, self._jobs = node.tree, jobs
+        self._values: Store[bytes] = Store(node, jobs)  # the program's
+        self._processes: Store[tuple[int, int]] = Store(node, jobs)
+        self._ofi_addresses: Store[OfiAddress | str] = Store(node, jobs)
+        self._fences: dict[tuple[int, int], list[Reply[None]]] = {}
+        node.services.on(requests.put)(self._put)
+        node.services.on(requests.get)(self._get)
+        node.services.on(requests.fence)(self._fence)
+        node.services.on(requests.get_process)(self._get_process)
+        node.services.on(requests.put_ofi_address)(self._put_ofi_address)
+        node.services.on(requests.get_ofi_address)(self._get_ofi_address)
+        node.messages.on(in_tree.fence_entered)(self._fence_entered)
+        node.messages.on(in_tree.fence_complete)(self._fence_complete)
+        jobs.on_rank_joined.append(self._rank_joined)
+        for job in jobs.by_id.values():
+            for rank in job.ranks.values():
+                if rank.channel is not None:  # it joined before this part was loaded
+                    self._rank_joined(rank)
+
+    def _rank_joined(self, rank: Rank) -> None:
+        self._processes.put(rank.job.map.jobid, rank.vpid, "", (rank.pid, rank.cpus))
+
+    def _get_process(self, reply: Reply[tuple[int, int]], jobid: int, vpid: int) -> None:
+        self._processes.get(reply, requests.get_process(jobid, vpid), jobid, vpid)
+
+    def _put_ofi_address(self, reply: Reply[None], jobid: int, vpid: int, address: OfiAddress | str) -> None:
+        self._ofi_addresses.put(jobid, vpid, "", address)
+        reply(None)
+
+    def _get_ofi_address(self, reply: Reply[OfiAddress | str], jobid: int, vpid: int) -> None:
+        self._ofi_addresses.get(reply, requests.get_ofi_address(jobid, vpid), jobid, vpid)
+
+    def _put(self, reply: Reply[None], jobid: int, vpid: int, key: str, value: bytes) -> None:
+        self._values.put(jobid, vpid, key, value)
+        reply(None)
+
+    def _get(self, reply: Reply[bytes], jobid: int, vpid: int, key: str, timeout: float | None) -> None:
+        self._values.get(reply, requests.get(jobid, vpid, key, timeout), jobid, vpid, key, timeout)
+
+    def _fence(self, reply: Reply[None], jobid: int, number: int) -> None:
         waiting = self._fences.setdefault((jobid, number), [])
         waiting.append(reply)
-        if len(waiting) == len(self._daemon.jobs.by_id[jobid].ranks):
-            self._daemon.tree.fence("all_fenced", jobid, number, [])
+        if len(waiting) == len(self._jobs.by_id[jobid].ranks):
+            self._tree.fence(in_tree.fence_entered(jobid, number))
 
-    def _all_fenced(self, jobid: int, number: int, _items: list[Any]) -> None:
-        self._daemon.tree.broadcast(("fenced", jobid, number))
+    def _fence_entered(self, jobid: int, number: int) -> None:
+        self._tree.broadcast(in_tree.fence_complete(jobid, number))
 
-    def _fenced(self, jobid: int, number: int) -> None:
+    def _fence_complete(self, jobid: int, number: int) -> None:
         for reply in self._fences.pop((jobid, number), ()):
-            reply()
+            reply(None)

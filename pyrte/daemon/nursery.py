@@ -15,32 +15,44 @@ import time
 from pyrte._cpuset import CpuSet
 from pyrte._linux import die_with_parent
 from pyrte.limits import explain
+from pyrte.wire import to_rank, with_nursery
+from pyrte.wire.channel import closed
+from pyrte.wire.protocol import Fds, Handlers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+    from typing import Literal
 
     from pyrte.wire.channel import Channel
+    from pyrte.wire.records import StartOrder, ToNursery
 
-    Order = dict[str, Any]  # what the daemon asks for: see Rank.start
+    # The job's exit status; or that the daemon refused this task for now, or for good, or has died.
+    Outcome = int | Literal["retry", "claimed", "died"]
 
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 SAME_SIGNAL_WITHIN = 2.0  # seconds, for copies of one signal that take different ways
 
 
 class Nursery:
-    def __init__(self, channel: Channel, prepare: Callable[[Order], None]) -> None:
+    def __init__(self, channel: Channel, prepare: Callable[[StartOrder], None]) -> None:
         """`prepare` runs before each fork."""
         self._channel = channel
         self._prepare = prepare
         self._children: dict[int, tuple[int, int]] = {}  # pid -> (jobid, vpid)
         self._groups: list[int] = []
         self._caught: dict[int, float] = {}  # signal -> when
-        self.status: int | None = None  # the job's, once the daemon has told it
-        self.refusal: str | None = None
+        self._order: StartOrder | None = None  # in a new child
+        self.outcome: Outcome | None = None
+        self._messages: Handlers[ToNursery] = Handlers()
+        self._messages.on(with_nursery.start_rank)(self._fork)
+        self._messages.on(with_nursery.signal_rank)(self._signal)
+        self._messages.on(to_rank.job_over)(lambda status: self._end(status))
+        self._messages.on(to_rank.try_again)(lambda: self._end("retry"))
+        self._messages.on(to_rank.already_claimed)(lambda pid: self._end("claimed"))
+        self._messages.on(closed)(lambda: self._end("died"))
 
-    def serve(self) -> Order | None:
+    def serve(self) -> StartOrder | None:
         """Returns None when the job is over; in a new child, returns its order."""
         signalled, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         # Slurm and terminals signal whole process groups. Only the daemon decides when this process ends.
@@ -53,24 +65,20 @@ class Nursery:
             if any(fd == signalled for fd, _ in poller.poll()):
                 self._caught.update(dict.fromkeys(os.read(signalled, 4096), time.monotonic()))
                 self._reap()
-            for (kind, *fields), _ in self._channel.receive():
-                if kind == "start" and self._fork(*fields):
+            for packet in self._channel.receive():
+                self._messages.dispatch(packet)
+                if self.outcome is not None:
+                    return None
+                if self._order is not None:
                     signal.set_wakeup_fd(-1)
                     for number, handler in handlers.items():
                         signal.signal(number, handler)
                     os.close(signalled)
                     os.close(wakeup)
                     signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
-                    return fields[0]  # type: ignore[no-any-return]
-                if kind == "signal":
-                    self._signal(*fields)
-                elif kind in ("quit", "refused", "closed"):
-                    self.status = fields[0] if kind == "quit" else None
-                    self.refusal = fields[0] if kind == "refused" else None
-                    self._clean_up()
-                    return None
+                    return self._order
 
-    def _fork(self, order: Order) -> bool:
+    def _fork(self, order: StartOrder) -> None:
         name = order["jobid"], order["vpid"]
         pipes: dict[int, tuple[int, int]] = {}  # standard stream -> (the rank's end, the daemon's)
         parent = os.getpid()
@@ -84,26 +92,28 @@ class Nursery:
             pid = os.fork()
         except Exception as error:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
-            self._channel.send(("unstarted", name, explain(error)))
-            return False
+            self._channel.send(with_nursery.not_started(*name, explain(error)))
+            return
         if pid == 0:
             self._channel.close()
             _become_rank(order, pipes, parent)
-            return True
+            self._order = order
+            return
         signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
         self._children[pid] = name
         if order["own_group"]:
             self._groups.append(pid)
         for theirs, _ in pipes.values():
             os.close(theirs)
-        self._channel.send(("started", name, list(pipes)), [ours for _, ours in pipes.values()])
-        return False
+        self._channel.send(with_nursery.started(*name, list(pipes), Fds(ours for _, ours in pipes.values())))
 
-    def _signal(self, number: int, name: tuple[int, int], whole_group: bool) -> None:
+    def _signal(self, jobid: int, vpid: int, number: int, whole_group: bool) -> None:
         if number in self._caught and time.monotonic() - self._caught[number] < SAME_SIGNAL_WITHIN:
-            return  # this process has a group of its own, so the sender signals all of the job's, as Slurm does
+            # The nursery has its own process group, and has got the signal too. So the sender signals every process
+            # of the job, as Slurm does, and the rank must not get a second copy.
+            return
         for pid, child in self._children.items():
-            if child == name and not (whole_group and pid in self._groups and _signal_group(pid, number)):
+            if child == (jobid, vpid) and not (whole_group and pid in self._groups and _signal_group(pid, number)):
                 os.kill(pid, number)
 
     def _reap(self) -> None:
@@ -112,14 +122,15 @@ class Nursery:
             if pid in self._groups:
                 _signal_group(pid, signal.SIGTERM)  # not SIGKILL yet: multiprocessing's tracker must tidy /dev/shm
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            # The id of an empty group may be given to a stranger.
+            # Forget groups that are empty: their ids may be reused by processes that must not get our signals.
             self._groups = [group for group in self._groups if group in self._children or _signal_group(group, 0)]
             if pid in self._groups and not _signal_group(pid, 0):
                 self._groups.remove(pid)
             if pid in self._children:
-                self._channel.send(("exited", self._children.pop(pid), code))
+                self._channel.send(with_nursery.exited(*self._children.pop(pid), code))
 
-    def _clean_up(self) -> None:
+    def _end(self, outcome: Outcome) -> None:
+        self.outcome = outcome
         for pid in self._children:
             os.kill(pid, signal.SIGKILL)
         for group in self._groups:
@@ -141,7 +152,7 @@ def _signal_group(group: int, number: int) -> bool:
     return True
 
 
-def _become_rank(order: Order, pipes: dict[int, tuple[int, int]], parent: int) -> None:
+def _become_rank(order: StartOrder, pipes: dict[int, tuple[int, int]], parent: int) -> None:
     die_with_parent(signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
@@ -159,7 +170,7 @@ def _become_rank(order: Order, pipes: dict[int, tuple[int, int]], parent: int) -
             _leave_terminal()
     try:
         os.sched_setaffinity(0, CpuSet.from_mask(order["cpus"]))
-    except OSError:  # none of those CPUs exists: the topology was pretended
+    except OSError:  # none of those CPUs exists, as when HWLOC_SYNTHETIC describes another machine
         pass
 
 

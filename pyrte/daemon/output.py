@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from pyrte.wire.loop import Loop, Timer
-
-    Chunk = tuple[int, int, bytes]  # stream (1 or 2), who wrote it (negated in its last chunk), bytes
+    from pyrte.wire.records import Chunk
 
 LONGEST_LINE = 16 << 20
 PROMPT_DELAY = 0.05  # an unfinished line shows after this much silence

@@ -7,12 +7,12 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
 
-    from pyrte.daemon.node import Daemon
+    from pyrte.daemon.node import Node
     from pyrte.hardware.hwloc import Query
-    from pyrte.options import Options
+    from pyrte.options import Options, ProgramFields
     from pyrte.placement.plan import Request
+    from pyrte.wire.loop import Loop
 
 LAUNCHED = "launched"  # pyrte's launcher is the root, and the daemons start the ranks
 STEP = "step"  # Slurm started the tasks, and they report to the daemons
@@ -39,10 +39,11 @@ class Setup:
         self.secret: bytes | None = None
         self.salt = ""
         self.parent: tuple[list[str], int] | None = None
-        self.start_children: Callable[[Daemon, int], None] | None = None  # gets the port that they should join
+        self.start_children: Callable[[Node, Setup, int], None] | None = None  # gets the port that they should join
 
         # The root of a LAUNCHED job
         self.request: Request | None = None
         self.host_daemons: list[int] = []  # the daemon of each of request.hosts
-        self.on_start: Callable[[Daemon], None] | None = None  # once the daemon handles signals
-        self.programs: list[dict[str, Any]] = []
+        # Starts passing on signals that reach the job by another way, and returns what ends that.
+        self.relay_signals: Callable[[Loop, Callable[[int], None]], Callable[[], None]] | None = None
+        self.programs: list[ProgramFields] = []

@@ -6,21 +6,23 @@ import os
 import signal
 
 from pyrte._cpuset import format_ranges
+from pyrte.daemon.exits import signal_name
 from pyrte.daemon.nursery import JOB_SIGNALS, SAME_SIGNAL_WITHIN
-from pyrte.daemon.ranks import signal_name
 from pyrte.daemon.setup import ALONE, LAUNCHED
+from pyrte.wire import in_tree
 from pyrte.wire.tree import EVERYONE, ROOT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from pyrte.daemon.node import Daemon
+    from pyrte.daemon.node import Node
+    from pyrte.daemon.ranks import JobTable
     from pyrte.daemon.root import Root
     from pyrte.wire.loop import Timer
 
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-GATHER_FOR = 0.02  # `timeout` and others signal a process and then its group
+GATHER_FOR = 0.02  # `timeout` and others signal a process and then its group, which must count as one signal
 NOTICE_AFTER = 3.0
 LAST_PACKETS = 0.05  # time for the packets to leave before this process stops
 
@@ -28,13 +30,14 @@ LAST_PACKETS = 0.05  # time for the packets to leave before this process stops
 class Signals:
     """Every daemon's part."""
 
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
+    def __init__(self, node: Node, jobs: JobTable) -> None:
+        self._node, self._jobs = node, jobs
         self._stop: Timer | None = None  # from SIGTSTP to SIGCONT
-        daemon.handle(signal=self._deliver, roll_call=self._roll_call)
+        node.messages.on(in_tree.signal_ranks)(self._deliver)
+        node.messages.on(in_tree.list_running)(self._list_running)
 
     def listen(self) -> None:
-        loop, mode = self._daemon.loop, self._daemon.setup.mode
+        loop, mode = self._node.loop, self._node.mode
         # A world of one takes its signals as any Python program does.
         actions: dict[int, Callable[[int], None]] = dict.fromkeys(JOB_SIGNALS if mode != ALONE else (), self.caught)
         if mode == LAUNCHED:
@@ -45,36 +48,40 @@ class Signals:
 
     def caught(self, number: int, source: str = "") -> None:
         """`source` tells apart the ways by which one daemon may learn of the same signal."""
-        self._daemon.stopping |= number not in USER_SIGNALS
-        self._daemon.tree.route(ROOT, ("caught", int(number), f"{self._daemon.index}{source}"))
+        self._node.stopping |= number not in USER_SIGNALS
+        self._node.tree.tell_root(in_tree.signal_caught(int(number), f"{self._node.index}{source}"))
 
     def _deliver(self, number: int) -> None:
-        self._daemon.stopping |= number in JOB_SIGNALS and number not in USER_SIGNALS
-        if self._daemon.setup.mode == LAUNCHED:  # Slurm signals every process of a step by itself
-            for rank in self._daemon.jobs.ranks():
+        self._node.stopping |= number in JOB_SIGNALS and number not in USER_SIGNALS
+        if self._node.mode == LAUNCHED:  # Slurm signals every process of a step by itself
+            for rank in self._jobs.ranks():
                 rank.signal(number, whole_group=number not in USER_SIGNALS)
 
-    def _roll_call(self) -> None:
-        running = [rank.vpid for rank in self._daemon.jobs.ranks() if not (rank.finished or rank.job.spawned)]
-        self._daemon.tree.fence("still_running", EVERYONE, 0, running)
+    def _list_running(self) -> None:
+        running = [rank.vpid for rank in self._jobs.ranks() if not (rank.finished or rank.job.spawned)]
+        self._node.tree.fence(in_tree.still_running(EVERYONE, running))
 
     def _suspend(self, _: int) -> None:
         """Ctrl-Z stops the whole job through the root. `scontrol suspend` tells each of its nodes."""
         if self._stop is None:
-            self._daemon.tell_neighbours_of_suspension(True)
+            self._tell_neighbours(True)
             self._spread(signal.SIGSTOP)
-            self._stop = self._daemon.loop.after(LAST_PACKETS, lambda: os.kill(os.getpid(), signal.SIGSTOP))
+            self._stop = self._node.loop.after(LAST_PACKETS, lambda: os.kill(os.getpid(), signal.SIGSTOP))
 
     def _resume(self, _: int) -> None:
         if self._stop is not None:
             self._stop.cancel()
             self._stop = None
-            self._daemon.tell_neighbours_of_suspension(False)
+            self._tell_neighbours(False)
             self._spread(signal.SIGCONT)
 
+    def _tell_neighbours(self, suspended: bool) -> None:
+        if self._node.mesh is not None and self._node.index != ROOT:  # the root always counts as perhaps suspended
+            self._node.mesh.announce_suspension(suspended)
+
     def _spread(self, number: int) -> None:
-        if self._daemon.index == ROOT:
-            self._daemon.tree.broadcast(("signal", int(number)))
+        if self._node.index == ROOT:
+            self._node.tree.broadcast(in_tree.signal_ranks(int(number)))
         else:
             self._deliver(number)
 
@@ -82,15 +89,16 @@ class Signals:
 class Interruptions:
     """The root's part. One `scancel` reaches many daemons, so it tells copies of a signal from a second one."""
 
-    def __init__(self, daemon: Daemon, root: Root) -> None:
-        self._daemon = daemon
+    def __init__(self, node: Node, root: Root) -> None:
+        self._node = node
         self._root = root
         self._latest: dict[int, tuple[float, set[str]]] = {}  # by number: when it first came, and from where since
         self._first: int | None = None  # the signal that asked the job to stop
-        daemon.handle(caught=self._caught, still_running=self._give_notice)
+        node.messages.on(in_tree.signal_caught)(self._caught)
+        node.messages.on(in_tree.still_running)(self._give_notice)
 
     def _caught(self, number: int, source: str) -> None:
-        loop = self._daemon.loop
+        loop = self._node.loop
         since, sources = self._latest.get(number, (-SAME_SIGNAL_WITHIN, set()))
         if loop.now() - since < (GATHER_FOR if source in sources else SAME_SIGNAL_WITHIN):
             sources.add(source)
@@ -104,25 +112,23 @@ class Interruptions:
             loop.after(GATHER_FOR, lambda: self._pass_on(number))
 
     def _pass_on(self, number: int) -> None:
-        daemon, grace = self._daemon, self._daemon.options.grace
-        daemon.tree.broadcast(("signal", number))
+        node, grace = self._node, self._node.options.grace
+        node.tree.broadcast(in_tree.signal_ranks(number))
         if number in USER_SIGNALS or self._first is not None:
             return
         self._first = number
-        daemon.loop.after(NOTICE_AFTER, lambda: daemon.tree.broadcast(("roll_call",)))
+        node.loop.after(NOTICE_AFTER, lambda: node.tree.broadcast(in_tree.list_running()))
         if grace is not None:
             late = f"the job was killed {grace:g} s after {signal_name(number)} (--grace)"
-            daemon.loop.after(grace, lambda: daemon.fail(128 + number, late))
+            node.loop.after(grace, lambda: node.fail(128 + number, late))
 
-    def _give_notice(self, _group: int, _number: int, vpids: list[int]) -> None:
-        if not vpids or self._first is None or self._daemon.aborting:
+    def _give_notice(self, group: int, vpids: list[int]) -> None:
+        if not vpids or self._first is None or self._node.aborting:
             return
         who = f"ranks {format_ranges(sorted(vpids))} are" if len(vpids) > 1 else f"rank {vpids[0]} is"
-        how = (
-            "press Ctrl-C again" if self._first == signal.SIGINT else f"run `kill {os.getpid()}` on {self._daemon.host}"
-        )
-        if self._daemon.setup.mode != LAUNCHED:
+        how = "press Ctrl-C again" if self._first == signal.SIGINT else f"run `kill {os.getpid()}` on {self._node.host}"
+        if self._node.mode != LAUNCHED:
             how = f"run `scancel {os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}`"
-        self._daemon.streams.console.say(
+        self._node.console.say(
             f"pyrte: {who} still running after {signal_name(self._first)}. To end the job now, {how}.\n"
         )

@@ -4,45 +4,42 @@ from __future__ import annotations
 
 import os
 
-from pyrte.daemon.output import WINDOW, Console, Pipe
+from pyrte.daemon.output import WINDOW, Pipe
 from pyrte.daemon.setup import LAUNCHED
+from pyrte.wire import in_tree
 from pyrte.wire.tree import ROOT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pyrte.daemon.node import Daemon
-    from pyrte.daemon.output import Chunk
+    from pyrte.daemon.node import Node
     from pyrte.daemon.ranks import Rank
+    from pyrte.wire.records import Chunk
 
 
 class Streams:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-        self.console = Console(daemon.loop, self._console_broke)
-        self._console_daemon = ROOT if daemon.setup.mode == LAUNCHED else daemon.index
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._console_daemon = ROOT if node.mode == LAUNCHED else node.index
         self._pipes: set[Pipe] = set()
         self._in_flight = 0
         self._stdin = -1  # the pipe to rank 0
-        daemon.handle(output=self._print, output_written=self._written, stdin=self._feed, stdin_wanted=self._read_stdin)
-
-    def _console_broke(self, error: OSError) -> None:
-        if isinstance(error, BrokenPipeError):
-            self._daemon.fail(141, "")  # as SIGPIPE ends any program before `| head`
-        else:
-            self._daemon.fail(1, f"cannot write the job's output: {error.strerror}")
+        node.messages.on(in_tree.output)(self._print)
+        node.messages.on(in_tree.output_written)(self._written)
+        node.messages.on(in_tree.stdin)(self._feed)
+        node.messages.on(in_tree.stdin_wanted)(self._read_stdin)
 
     def connect(self, rank: Rank, stream: int, fd: int) -> None:
         if stream == 0:
             self._stdin = fd
             os.set_blocking(fd, False)
-            self._daemon.tree.route(ROOT, ("stdin_wanted", self._daemon.index))
+            self._node.tree.tell_root(in_tree.stdin_wanted(self._node.index))
             return
-        daemon, writer = self._daemon, rank.job.map.jobid << 32 | rank.vpid
+        node, writer = self._node, rank.name
 
         def emit(data: bytes, final: bool) -> None:
             self._in_flight += len(data)
-            daemon.tree.route(
-                self._console_daemon, ("output", daemon.index, (stream, -writer if final else writer, data))
+            node.tree.send(
+                self._console_daemon, in_tree.output(node.index, (stream, -writer if final else writer, data))
             )
             if self._in_flight > WINDOW:
                 self._listen(False)
@@ -50,9 +47,9 @@ class Streams:
         def closed(pipe: Pipe) -> None:
             self._pipes.discard(pipe)
             rank.pipes.remove(pipe)
-            daemon.loop.after(0, rank.job.review)
+            node.loop.after(0, rank.job.report_progress)
 
-        pipe = Pipe(daemon.loop, fd, f"[{rank.label}] ".encode() * daemon.options.tag_output, emit, closed)
+        pipe = Pipe(node.loop, fd, f"[{rank.label}] ".encode() * node.options.tag_output, emit, closed)
         self._pipes.add(pipe)
         rank.pipes.append(pipe)
         pipe.listen(self._in_flight <= WINDOW)
@@ -63,7 +60,7 @@ class Streams:
                 pipe.listen(reading)
 
     def _print(self, origin: int, chunk: Chunk) -> None:
-        self.console.write(chunk, lambda: self._daemon.tree.route(origin, ("output_written", len(chunk[2]))))
+        self._node.console.write(chunk, lambda: self._node.tree.send(origin, in_tree.output_written(len(chunk[2]))))
 
     def _written(self, size: int) -> None:
         self._in_flight -= size
@@ -71,7 +68,7 @@ class Streams:
             self._listen(True)
 
     def _read_stdin(self, target: int) -> None:
-        loop = self._daemon.loop
+        loop = self._node.loop
 
         def read() -> None:
             loop.forget(0)
@@ -82,12 +79,12 @@ class Streams:
                 data = os.read(0, 1 << 16)
             except OSError:
                 data = b""
-            self._daemon.tree.route(target, ("stdin", data))
+            self._node.tree.send(target, in_tree.stdin(data))
 
         loop.on_readable(0, read)
 
     def _feed(self, data: bytes) -> None:
-        loop = self._daemon.loop
+        loop = self._node.loop
         loop.forget(self._stdin)
         try:
             rest = data[os.write(self._stdin, data) :]
@@ -100,7 +97,7 @@ class Streams:
         elif rest:
             loop.on_writable(self._stdin, lambda: self._feed(rest))
         else:
-            self._daemon.tree.route(ROOT, ("stdin_wanted", self._daemon.index))
+            self._node.tree.tell_root(in_tree.stdin_wanted(self._node.index))
 
 
 def _in_foreground() -> bool:

@@ -18,28 +18,31 @@ from pyrte.wire import pmi2
 from pyrte.wire.tree import ROOT, parent_of
 
 if TYPE_CHECKING:
-    from pyrte.daemon.node import Daemon
+    from collections.abc import Callable
+
+    from pyrte.daemon.node import Node
+    from pyrte.daemon.setup import Setup
 
 REPORT_TIME = 1.0  # for the report to reach srun, and for the other nodes' ranks to end
 
 
-def connect_daemons(daemon: Daemon) -> Mesh:
-    setup = daemon.setup
+def connect_daemons(node: Node, setup: Setup, deadline: float, lost: Callable[[int, str], None]) -> Mesh:
+    """`lost` is called with a neighbour that has died or fallen silent, and with the reason."""
     if setup.pmi_fd is not None:
         try:
-            return _by_pmi(daemon, setup.pmi_fd)
+            return _by_pmi(node, setup, setup.pmi_fd, deadline, lost)
         except TimeoutError:
             setup.pmi_fd = None
     secret = setup.secret or hashlib.blake2b(setup.salt.encode(), key=home.user_key()).digest()
-    mesh = _new_mesh(daemon, key_pair(secret, daemon.index))
-    if daemon.tree.children:
-        for child in daemon.tree.children:
+    mesh = _new_mesh(node, key_pair(secret, node.index), lost)
+    if node.tree.children:
+        for child in node.tree.children:
             mesh.allow(child, key_pair(secret, child)[0])
-        port = mesh.listen([0] if setup.start_children else derived_ports(setup.salt, daemon.index))
+        port = mesh.listen([0] if setup.start_children else derived_ports(setup.salt, node.index))
         if setup.start_children:
-            setup.start_children(daemon, port)
-    if daemon.index != ROOT:
-        parent = parent_of(daemon.index)
+            setup.start_children(node, setup, port)
+    if node.index != ROOT:
+        parent = parent_of(node.index)
         addresses, ports = (
             (setup.parent[0], [setup.parent[1]])
             if setup.parent
@@ -49,19 +52,20 @@ def connect_daemons(daemon: Daemon) -> Mesh:
     return mesh
 
 
-def _new_mesh(daemon: Daemon, keys: tuple[bytes, bytes]) -> Mesh:
+def _new_mesh(node: Node, keys: tuple[bytes, bytes], lost: Callable[[int, str], None]) -> Mesh:
     cancelling = False
 
-    def lose(neighbour: int, reason: str) -> None:
+    def lose(neighbour: int, silent: bool) -> None:
         nonlocal cancelling
-        if daemon.setup.mode == STEP and "silent" in reason and not cancelling:
+        if node.mode == STEP and silent and not cancelling:
             # The report comes from the root's side of the cut, so the other side gives it more time.
-            delay = REPORT_TIME if neighbour in daemon.tree.children else 3 * REPORT_TIME
-            daemon.at_exit.append(lambda: _cancel_step(delay))
+            delay = REPORT_TIME if neighbour in node.tree.children else 3 * REPORT_TIME
+            node.at_exit.append(lambda: _cancel_step(delay))
             cancelling = True
-        daemon.lose_neighbour(neighbour, reason)
+        silence = f"it has been silent for {node.options.node_timeout:g} s (--node-timeout)"
+        lost(neighbour, silence if silent else "its daemon has died")
 
-    return Mesh(daemon.loop, daemon.index, keys, daemon.options.node_timeout, daemon.tree.receive, lose)
+    return Mesh(node.loop, node.index, keys, node.options.node_timeout, node.tree.packets.dispatch, lose)
 
 
 def _cancel_step(delay: float) -> None:
@@ -100,19 +104,19 @@ def _addresses_of(host: str) -> list[str]:
     return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
 
 
-def _by_pmi(daemon: Daemon, fd: int) -> Mesh:
+def _by_pmi(node: Node, setup: Setup, fd: int, deadline: float, lost: Callable[[int, str], None]) -> Mesh:
     """Each daemon makes a key pair, and Slurm carries the public halves: no shared home is needed."""
-    keys = key_pair(os.urandom(32), daemon.index)
-    mesh = _new_mesh(daemon, keys)
+    keys = key_pair(os.urandom(32), node.index)
+    mesh = _new_mesh(node, keys, lost)
     try:
-        port = mesh.listen([0]) if daemon.tree.children else 0
+        port = mesh.listen([0]) if node.tree.children else 0
         client = pmi2.Client(
             fd,
-            daemon.setup.salt,
-            daemon.setup.tasks[0],
-            max(daemon.deadline - daemon.loop.now(), 0.1) * pmi2.SHARE_OF_JOIN_TIMEOUT,
+            setup.salt,
+            setup.tasks[0],
+            max(deadline - node.loop.now(), 0.1) * pmi2.SHARE_OF_JOIN_TIMEOUT,
         )
-        client.put(f"pyrte-{daemon.index}", ",".join([keys[0].hex(), str(port), *own_addresses()]))
+        client.put(f"pyrte-{node.index}", ",".join([keys[0].hex(), str(port), *own_addresses()]))
         client.fence()
     except BaseException:
         mesh.close()
@@ -121,13 +125,13 @@ def _by_pmi(daemon: Daemon, fd: int) -> Mesh:
     def entry(index: int) -> list[str]:
         value = client.get(f"pyrte-{index}")
         if value is None:
-            raise PyrteError(f"the tasks on {daemon.setup.hosts[index]} do not run pyrte")
+            raise PyrteError(f"the tasks on {setup.hosts[index]} do not run pyrte")
         return value.split(",")
 
-    for child in daemon.tree.children:
+    for child in node.tree.children:
         mesh.allow(child, bytes.fromhex(entry(child)[0]))
-    if daemon.index != ROOT:
-        key, parent_port, *addresses = entry(parent_of(daemon.index))
+    if node.index != ROOT:
+        key, parent_port, *addresses = entry(parent_of(node.index))
         mesh.join(_elsewhere(addresses), [int(parent_port)], bytes.fromhex(key))
     client.close()
     return mesh

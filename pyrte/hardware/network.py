@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _socket  # see wire/channel.py
 import os
-import socket
 
 from pyrte._linux import interface_addresses
 from pyrte.errors import PyrteError
@@ -29,12 +29,12 @@ def _speed_class(interface: str) -> int:
     return infiniband * 10**8 + (int(speed) if speed.isdecimal() else 1)
 
 
-def family_of(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
+def family_of(address: str) -> int:
+    return _socket.AF_INET6 if ":" in address else _socket.AF_INET
 
 
 def _bits(address: str) -> int:
-    return int.from_bytes(socket.inet_pton(family_of(address), address), "big")
+    return int.from_bytes(_socket.inet_pton(family_of(address), address), "big")
 
 
 def same_subnet(address: str, other: str, prefix: int) -> bool:
@@ -57,20 +57,20 @@ def local_addresses(wanted: list[str] | None = None) -> list[Address]:
     """The addresses at which other nodes might reach this one, fastest first."""
     found = []
     for interface, packed, netmask, loopback in interface_addresses():
-        address = socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
+        address = _socket.inet_ntop(_socket.AF_INET if len(packed) == 4 else _socket.AF_INET6, packed)
         if not loopback and not address.startswith("fe80:"):
             found.append((interface, address, int.from_bytes(netmask, "big").bit_count(), _speed_class(interface)))
     chosen = [address for address in found if not wanted or any(_selects(name, address) for name in wanted)]
     if wanted and not chosen and wanted != ["lo"]:
         has = ", ".join(f"{interface} ({address}/{prefix})" for interface, address, prefix, _ in found) or "none"
         raise PyrteError(
-            f"--interfaces {','.join(wanted)} matches no interface of {socket.gethostname()}; it has {has}"
+            f"--interfaces {','.join(wanted)} matches no interface of {_socket.gethostname()}; it has {has}"
         )
     return sorted(chosen, key=lambda address: (-address[3], ":" in address[1]))[:MOST_ADDRESSES]
 
 
 def candidate_paths(mine: list[Address], theirs: list[Address]) -> list[tuple[str, str, int]]:
-    """(local interface, remote address, rank) for each address of another node that is worth a try, best first.
+    """(local interface, remote address, speed class) for each address of another node that is worth a try, best first.
 
     An address that this node has too, as every docker0 does, would lead back here.
     """

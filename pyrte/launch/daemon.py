@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import _socket
 import os
-import socket
 import sys
-from typing import Any
 
 from pyrte import slurm
 from pyrte.daemon.setup import ALONE, Setup
@@ -16,16 +15,21 @@ from pyrte.launch.step import setup_for
 from pyrte.options import Options
 from pyrte.wire import channel as channels
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pyrte.wire.records import LocalOrders
 
-def _beside_a_rank(orders: dict[str, Any]) -> tuple[Setup, socket.socket]:
-    listener = socket.socket(fileno=orders["listener"])
-    listener.set_inheritable(False)
+
+def _beside_a_rank(orders: LocalOrders) -> tuple[Setup, _socket.socket]:
+    listener = _socket.socket(fileno=orders["listener"])
+    os.set_inheritable(listener.fileno(), False)
     listener.setblocking(False)
     options = Options.from_environment()
-    if "jobid" in orders:
+    if orders["alone"] is not None:
+        jobid, socket_name = orders["alone"]
         os.setpgid(0, 0)  # Ctrl-C is for the program, which may well survive it
-        setup = Setup(ALONE, options, orders["socket"], [os.uname().nodename])
-        setup.tasks, setup.size, setup.jobid = [0], 1, orders["jobid"]
+        setup = Setup(ALONE, options, socket_name, [os.uname().nodename])
+        setup.tasks, setup.size, setup.jobid = [0], 1, jobid
     else:
         setup = setup_for(slurm.Step(), options, orders["pmi_fd"])
     setup.command = orders["command"]

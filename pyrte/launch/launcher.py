@@ -17,7 +17,6 @@ from pyrte.wire import channel as channels
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pyrte.daemon.node import Daemon
     from pyrte.hardware.hwloc import Query
     from pyrte.options import Options, Program
 
@@ -97,7 +96,7 @@ def launch(options: Options, programs: list[Program], query: Query) -> int:
         else:
             setup.host_daemons.append(0)
             names[0] = host.name
-    setup.request, setup.programs, setup.topology_query = request, [vars(program) for program in programs], query
+    setup.request, setup.programs, setup.topology_query = request, [program.to_wire() for program in programs], query
     if elsewhere:
         from pyrte.launch import remote
 
@@ -106,7 +105,9 @@ def launch(options: Options, programs: list[Program], query: Query) -> int:
         from pyrte.slurm import origin
 
         if origin.in_batch_script():
-            setup.on_start = _relay_signals
+            from pyrte.launch import signal_relay
+
+            setup.relay_signals = signal_relay.start
     if (step := slurm.step_id()) is not None:
         os.environ[slurm.CLAIMED] = step
     return run_daemon(setup, channels.listen(setup.socket_name))
@@ -129,9 +130,3 @@ def _needs_a_step(node: str, host_count: int) -> bool:
             "them from here. To use all, run pyrte in a batch script or as `srun python -m pyrte`.\n"
         )
     return False
-
-
-def _relay_signals(daemon: Daemon) -> None:
-    from pyrte.launch import signal_relay
-
-    daemon.at_exit.append(signal_relay.start(daemon.loop, lambda number: daemon.signals.caught(number, "relay")))

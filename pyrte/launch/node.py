@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _socket
 import os
-import socket
 import sys
 
 from pyrte.daemon.nursery import Nursery
@@ -18,8 +18,11 @@ if TYPE_CHECKING:
     from pyrte.options import Options
 
 
-def nurse(channel: Channel, options: Options, own: Program | None) -> Nursery:
-    """Serve as the parent of ranks until the job is over. In a rank this never returns."""
+def run_nursery(channel: Channel, options: Options, own: Program | None) -> Nursery:
+    """Serve as the parent of ranks until the job is over. In a rank this never returns.
+
+    Under srun, `own` is the task's program. Otherwise each order names one.
+    """
     import pyrte.api.environment  # noqa: F401  (once, rather than in every rank)
     from pyrte.rank import app, runtime
 
@@ -29,13 +32,15 @@ def nurse(channel: Channel, options: Options, own: Program | None) -> Nursery:
     order = nursery.serve()
     if order is not None:
         preload.after_fork()
-        app.become_rank(order, own or Program(**order["program"]), options)
+        program = own if order["program"] is None else Program(**order["program"])
+        assert program is not None
+        app.become_rank(order, program, options)
     return nursery
 
 
-def run_daemon(setup: Setup, listener: socket.socket) -> int:
+def run_daemon(setup: Setup, listener: _socket.socket) -> int:
     """Be the node's daemon, and return the job's exit status."""
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     sys.stdout.flush()
     nursery = os.fork()
     if nursery == 0:
@@ -47,10 +52,10 @@ def run_daemon(setup: Setup, listener: socket.socket) -> int:
             setup.topology_query.close()
         if setup.pmi_fd is not None:
             os.close(setup.pmi_fd)
-        nurse(Channel(theirs), setup.options, None)
+        run_nursery(Channel(theirs), setup.options, None)
         os._exit(0)
     theirs.close()
-    from pyrte.daemon.node import Daemon
+    from pyrte.daemon.main import Daemon
 
     try:
         return Daemon(setup, listener, ours).run()

@@ -13,6 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from pyrte.wire.records import StartOrder
+
 
 class Preload:
     def __init__(self, modules: list[str]) -> None:
@@ -20,17 +22,19 @@ class Preload:
         self._generators: Generators | None = None
         self._ready = False
 
-    def before_fork(self, order: dict[str, Any]) -> None:
+    def before_fork(self, order: StartOrder) -> None:
         if self._ready:
             return
+        gc.enable()
         if self._modules:
             self._import(order)
         gc.freeze()  # or each rank's collector would copy every page that the ranks share
         self._ready = True
 
-    def _import(self, order: dict[str, Any]) -> None:
+    def _import(self, order: StartOrder) -> None:
         inherited = os.sched_getaffinity(0)
-        os.environ.update((order["program"] or {}).get("environment", {}))
+        if order["program"] is not None:
+            os.environ.update(order["program"]["environment"])
         # A BLAS library counts the CPUs when it is loaded, and each rank will have only its share.
         os.sched_setaffinity(0, CpuSet.from_mask(order["cpus"]))
         try:

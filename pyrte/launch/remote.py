@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pyrte import slurm
 from pyrte._linux import memory_file
@@ -27,8 +27,9 @@ from pyrte.wire.channel import decode, encode
 from pyrte.wire.tree import ROOT, parent_of
 
 if TYPE_CHECKING:
-    from pyrte.daemon.node import Daemon
+    from pyrte.daemon.node import Node
     from pyrte.placement.plan import Host
+    from pyrte.wire.records import RemoteOrders
 
 DAEMON = [sys.executable, "-c", DAEMON_CODE, PACKAGE_PARENT]
 FORWARDED = ("PYTHON", "PYRTE_")  # over ssh, besides -x; srun forwards everything
@@ -69,7 +70,7 @@ def _is_known(name: str, options: Options) -> bool:
     return "proxycommand" in settings or "proxyjump" in settings or _resolves(settings.get("hostname", name))
 
 
-def _orders(setup: Setup, port: int, index: int | None) -> dict[str, Any]:
+def _orders(setup: Setup, port: int, index: int | None) -> RemoteOrders:
     """For one child; or, without `index`, for all daemons of an srun."""
     return {
         "options": vars(setup.options),
@@ -84,7 +85,7 @@ def _orders(setup: Setup, port: int, index: int | None) -> dict[str, Any]:
 
 
 def read_setup() -> Setup:
-    orders = decode(sys.stdin.buffer.read())
+    orders: RemoteOrders = decode(sys.stdin.buffer.read())
     index = orders["index"] or orders["hosts"].index(os.environ["SLURMD_NODENAME"], 1)
     setup = Setup(LAUNCHED, Options(**orders["options"]), f"{os.geteuid()}-{new_token()}", orders["hosts"], index)
     setup.secret, setup.salt = orders["secret"], orders["salt"]
@@ -103,25 +104,23 @@ def read_setup() -> Setup:
     return setup
 
 
-def _start_with_ssh(daemon: Daemon, port: int) -> None:
-    setup = daemon.setup
+def _start_with_ssh(node: Node, setup: Setup, port: int) -> None:
     command = shlex.split(setup.options.ssh)
     if os.path.basename(command[0]) == "ssh":
         command += ["-x", "-T", "-o", "BatchMode=yes"]  # a question would hang the job
-    for child in daemon.tree.children:
+    for child in node.tree.children:
         host = setup.hosts[child]
-        _run(
-            daemon, [*command, host, "exec " + shlex.join(DAEMON)], _orders(setup, port, child), host, dict(os.environ)
-        )
+        _run(node, [*command, host, "exec " + shlex.join(DAEMON)], _orders(setup, port, child), host, dict(os.environ))
 
 
-def _start_with_srun(daemon: Daemon, port: int) -> None:
-    for step in srun.for_daemons(daemon.setup.hosts[1:]):
-        orders = _orders(daemon.setup, port, None) | {"environment": step.withheld}
-        _run(daemon, step.command(*DAEMON), orders, step.nodes, step.environment)
+def _start_with_srun(node: Node, setup: Setup, port: int) -> None:
+    for step in srun.for_daemons(setup.hosts[1:]):
+        orders = _orders(setup, port, None)
+        orders["environment"] = step.withheld
+        _run(node, step.command(*DAEMON), orders, step.nodes, step.environment)
 
 
-def _run(daemon: Daemon, command: list[str], orders: dict[str, Any], where: str, environment: dict[str, str]) -> None:
+def _run(node: Node, command: list[str], orders: RemoteOrders, where: str, environment: dict[str, str]) -> None:
     with open(memory_file("orders"), "w+b") as stdin:
         stdin.write(encode(orders))
         stdin.seek(0)
@@ -132,12 +131,12 @@ def _run(daemon: Daemon, command: list[str], orders: dict[str, Any], where: str,
 
     def check() -> None:
         if process.poll():
-            daemon.fail(1, f"cannot start a daemon on {where}: {command[0]} exited with status {process.returncode}")
-        elif not daemon.wired:
-            daemon.loop.after(0.05, check)
+            node.fail(1, f"cannot start a daemon on {where}: {command[0]} exited with status {process.returncode}")
+        elif not node.wired:
+            node.loop.after(0.05, check)
 
     def collect() -> None:
-        deadline = time.monotonic() + (1 if daemon.status else 5) * daemon.wired
+        deadline = time.monotonic() + (1 if node.status else 5) * node.wired
         while process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.002)
         process.terminate()
@@ -146,5 +145,5 @@ def _run(daemon: Daemon, command: list[str], orders: dict[str, Any], where: str,
         except subprocess.TimeoutExpired:  # srun waits for a node that is cut off, and would keep our output open
             process.kill()
 
-    daemon.loop.after(0.05, check)
-    daemon.at_exit.append(collect)
+    node.loop.after(0.05, check)
+    node.at_exit.append(collect)

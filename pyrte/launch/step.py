@@ -8,15 +8,17 @@ import sys
 from pyrte import slurm
 from pyrte.daemon.setup import STEP, Setup
 from pyrte.errors import PyrteError
-from pyrte.launch.node import nurse, run_daemon
+from pyrte.launch.node import run_daemon, run_nursery
 from pyrte.placement.policy import Policy
 from pyrte.rank import joining
 from pyrte.wire import channel as channels
+from pyrte.wire import with_nursery
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import socket
+    import _socket
 
+    from pyrte.daemon.nursery import Outcome
     from pyrte.options import Options, Program
 
 
@@ -34,7 +36,7 @@ def run_task(options: Options, programs: list[Program]) -> int:
     pmi_fd = joining.take_part_in_pmi(step, options)
     daemon = 0
 
-    def attempt() -> int | str:
+    def attempt() -> Outcome:
         nonlocal daemon
         if step.starts_daemon and not daemon and (listener := joining.listen_for_tasks(step)):
             daemon = _fork_daemon(setup_for(step, options, pmi_fd), listener)
@@ -42,12 +44,12 @@ def run_task(options: Options, programs: list[Program]) -> int:
             channel = channels.connect(step.socket_name)
         except ConnectionRefusedError:
             return "died" if daemon else "retry"
-        channel.send(joining.hello("nurse", 0, step.rank))
-        nursery = nurse(channel, options, programs[0])
+        channel.send(with_nursery.offer_task(step.rank, joining.own_cpus()))
+        nursery = run_nursery(channel, options, programs[0])
         channel.close()
-        return nursery.refusal or ("died" if nursery.status is None else nursery.status)
+        return "died" if nursery.outcome is None else nursery.outcome
 
-    outcome = joining.keep_trying(step, options, attempt)
+    outcome: Outcome = joining.keep_trying(step, options, attempt)
     status = os.waitstatus_to_exitcode(os.waitpid(daemon, 0)[1]) if daemon else 1
     if outcome == "claimed":
         raise PyrteError(f"another process already is rank {step.rank} of this step")
@@ -70,7 +72,7 @@ def _check(step: slurm.Step, options: Options, programs: list[Program]) -> None:
     Policy(options)
 
 
-def _fork_daemon(setup: Setup, listener: socket.socket) -> int:
+def _fork_daemon(setup: Setup, listener: _socket.socket) -> int:
     pid = os.fork()
     if pid == 0:
         null = os.open(os.devnull, os.O_RDONLY)

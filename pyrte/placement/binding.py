@@ -94,7 +94,7 @@ class Machine:
                 return [sum(units[bounds[i] : bounds[i + 1]]) for i in range(count)]
         return [target] * count
 
-    def pinned(self, slots: str, host: str, source: str) -> int:
+    def pinned(self, listed: str, host: str, source: str) -> int:
         """The CPUs of a rankfile's slot list, such as 0-3 or 0:1,2;1:*. Numbers are hwloc's logical ones."""
         cores = [cpus.mask for cpus in self.topology.objects(Locality.CORE) or self.topology.objects(Locality.HWTHREAD)]
         packages = [cpus.mask for cpus in self.topology.objects(Locality.PACKAGE)]
@@ -103,12 +103,14 @@ class Machine:
             try:
                 return masks if text == "*" else [masks[index] for index in CpuSet(text or "-")]
             except ValueError:
-                raise PyrteError(f'{source}: expected slot=[package:]cores, found "slot={slots[:80]}"') from None
+                raise PyrteError(f'{source}: expected slot=[package:]cores, found "slot={listed[:80]}"') from None
             except IndexError:
-                raise PyrteError(f"{source}: slot={slots[:80]} cannot be met: {host} has {len(masks)} {what}") from None
+                raise PyrteError(
+                    f"{source}: slot={listed[:80]} cannot be met: {host} has {len(masks)} {what}"
+                ) from None
 
         mask = 0
-        for item in slots.split(";"):
+        for item in listed.split(";"):
             package, colon, numbers = item.rpartition(":")
             for within in pick(package, packages, "packages") if colon else [-1]:
                 mask |= sum(
@@ -116,7 +118,7 @@ class Machine:
                 )
         if any(core & mask and not core & self.allowed for core in cores):
             raise PyrteError(
-                f"{source}: slot={slots[:80]} is CPUs {CpuSet.from_mask(mask)}, "
+                f"{source}: slot={listed[:80]} is CPUs {CpuSet.from_mask(mask)}, "
                 f"but the job has only {CpuSet.from_mask(self.allowed)} on {host}"
             )
         return mask & self.allowed

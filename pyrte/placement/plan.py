@@ -9,10 +9,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from pyrte.jobmap import Placed
     from pyrte.placement.binding import Machine, Seat
     from pyrte.placement.policy import Policy
-
-    Placed = tuple[int, int, int]  # vpid, the program's number, CPU mask
 
 
 class Host:
@@ -26,9 +25,9 @@ class Host:
 class Pin:
     """A line of a rankfile."""
 
-    def __init__(self, host: int, slots: str, source: str) -> None:
+    def __init__(self, host: int, cores: str, source: str) -> None:
         self.host = host
-        self.slots = slots
+        self.cores = cores  # the text after "slot=", which in a rankfile names cores and is no count of ranks
         self.source = source
 
 
@@ -120,9 +119,9 @@ class Request:
         placed: list[list[Placed]] = [[] for _ in self.hosts]
         masks: dict[tuple[Machine, str], int] = {}
         for vpid, (pin, program) in enumerate(zip(pins, programs, strict=False)):
-            key = machines[pin.host], pin.slots
+            key = machines[pin.host], pin.cores
             if key not in masks:
-                masks[key] = key[0].pinned(pin.slots, self.hosts[pin.host].name, pin.source)
+                masks[key] = key[0].pinned(pin.cores, self.hosts[pin.host].name, pin.source)
             placed[pin.host].append((vpid, program, masks[key]))
         return placed
 

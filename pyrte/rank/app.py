@@ -11,26 +11,28 @@ import sys
 from importlib.machinery import SourceFileLoader
 
 from pyrte import compat
-from pyrte.compat.site.pyrte_hook import TRIPWIRE, TRIPWIRE_TEXT
 from pyrte.options import Options, Program
 from pyrte.rank import joining, reporting, runtime
-from pyrte.ticket import OPEN, Ticket, reserve_for
+from pyrte.ticket import OPEN, Ticket, reserve_for, set_tripwire
+from pyrte.wire import from_rank
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import NoReturn
+
+    from pyrte.wire.records import StartOrder
 
 _launcher_main: list[object] = []  # its globals are still in use, further up the stack
 
 
-def become_rank(order: dict[str, Any], program: Program, options: Options) -> NoReturn:
+def become_rank(order: StartOrder, program: Program, options: Options) -> NoReturn:
     if options.output_dir is not None:
         _redirect_output(options.output_dir, order["label"])
     os.environ.update(program.environment)
     ticket = Ticket(order["socket"], order["jobid"], order["vpid"], order["size"])
     ticket.export(OPEN)
     if ticket.size > 1:
-        os.environ.setdefault(TRIPWIRE, TRIPWIRE_TEXT)
+        set_tripwire()
     reporting.announce_parallel_run(order["vpid"], order["size"], order["local"])
     try:
         if program.directory is not None:
@@ -56,7 +58,7 @@ def become_rank(order: dict[str, Any], program: Program, options: Options) -> No
     except SystemExit as end:
         forked.exit_status = reporting.exit_status_of(end)
         if forked.pid == os.getpid() and runtime.joined() is None:
-            forked.channel.send(("returned",))
+            forked.channel.send(from_rank.returned())
         raise
     except BaseException as error:
         forked.exit_status = _report_uncaught(error, forked, ticket.size == 1 and "." not in order["label"])
@@ -72,10 +74,10 @@ def _report_uncaught(error: BaseException, forked: joining.Forked, alone: bool) 
         return 1
     status, what = reporting.describe_uncaught(error, shown, alone)
     if (rank := runtime.joined()) is not None:
-        rank.fail(status, what, graceful=True)
+        rank.ending.fail(status, what, graceful=True)
     else:
         reporting.flush()
-        forked.channel.send(("failed", status, what, True))
+        forked.channel.send(from_rank.failed(status, what, graceful=True))
     return status
 
 
@@ -95,7 +97,7 @@ def _reopen_streams() -> None:
             continue
         raw = io.FileIO(fd, "w" if fd else "r", closefd=False)
         raw.name = f"<{name}>"
-        buffer: Any = raw if old.write_through and fd else io.BufferedWriter(raw) if fd else io.BufferedReader(raw)
+        buffer = raw if old.write_through and fd else io.BufferedWriter(raw) if fd else io.BufferedReader(raw)
         new = io.TextIOWrapper(buffer, old.encoding, old.errors, "\n", bool(fd), old.write_through)
         new.mode = old.mode  # type: ignore[misc]
         setattr(sys, name, new)

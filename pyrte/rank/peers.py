@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import os
 from functools import cache, cached_property
 
 from pyrte import _engine as engine
@@ -11,20 +10,21 @@ from pyrte import error_classes
 from pyrte._cpuset import CpuSet
 from pyrte.errors import MPIError
 from pyrte.hardware.topology import Topology
-from pyrte.jobmap import PROCESS, JobMap
+from pyrte.jobmap import JobMap
 from pyrte.locality import Locality
 from pyrte.names import ProcessName
 from pyrte.rank import runtime
+from pyrte.wire import requests
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from pyrte.jobmap import JobWire
 
 _meeting = _thread.allocate_lock()
 _node_ids: dict[str, int] = {}
 
 
-def meet(wire: tuple[Any, ...]) -> None:
+def meet(wire: JobWire) -> None:
     """Get ready to talk to a job: through shared memory, to those of its ranks that are on this node."""
     rank, other = runtime.current(), JobMap(*wire)
     with _meeting:
@@ -35,10 +35,8 @@ def meet(wire: tuple[Any, ...]) -> None:
         job = engine.Job(other.jobid, other, other.family == rank.map.family)
         engine.add_job(job)
         try:
-            (memory, departures), fds = rank.request("meet", rank.map.jobid, rank.vpid, wire)
-            job.crowded = memory["crowded"]
-            for fd in fds:
-                os.close(fd) if rank.no_shared_memory else engine.share_memory(job, fd, memory["vpids"])
+            (memory, departures), fds = rank.daemon.call_with_fds(requests.meet(rank.map.jobid, rank.vpid, wire))
+            rank.use_shared_memory(job, memory, fds)
             engine.ranks_departed(job, departures)
         except BaseException:
             engine.end_job(job, "could not be reached", True)
@@ -50,7 +48,7 @@ def meet(wire: tuple[Any, ...]) -> None:
 @cache
 def topology() -> Topology:
     rank = runtime.current()
-    masks = Topology.load().masks if rank.admission is None else rank.call("topology")
+    masks = Topology.load().masks if rank.admission is None else rank.daemon.call(requests.topology())
     return Topology(masks, rank.node["boards"])
 
 
@@ -91,12 +89,11 @@ class Peer:
 
     @cached_property
     def _process(self) -> tuple[int, CpuSet]:
-        rank, request = runtime.current(), ("get", self._job.jobid, self.name.vpid, PROCESS, None)
+        rank, request = runtime.current(), requests.get_process(self._job.jobid, self.name.vpid)
         if int(self.name) == rank.name:
             return rank.pid, rank.cpus
-        pid, cpus = (
-            rank.call(*request) if self._job.family == rank.map.family else rank.call("relay", self._node, request)
-        )
+        related = self._job.family == rank.map.family
+        pid, cpus = rank.daemon.call(request) if related else rank.daemon.call_other_job(self._node, request)
         return pid, CpuSet.from_mask(cpus)
 
     @property

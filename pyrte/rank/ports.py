@@ -8,13 +8,14 @@ from pyrte import _engine as engine
 from pyrte import error_classes
 from pyrte.errors import MPIError
 from pyrte.rank import runtime
+from pyrte.wire import requests
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
 
     from pyrte.jobmap import Contact
+    from pyrte.wire.protocol import T
 
 LONGEST_NAME = 1023
 
@@ -52,19 +53,20 @@ def parse_name(name: str) -> tuple[str, Contact]:
 
 def open_port() -> str:
     rank, port = runtime.current(), os.urandom(8).hex()
-    return format_name(port, rank.call("open_port", rank.map.jobid, rank.vpid, port))
+    return format_name(port, rank.daemon.call(requests.open_port(rank.map.jobid, rank.vpid, port)))
 
 
 def close_port(name: str) -> None:
-    if not runtime.current().call("close_port", parse_name(name)[0]):
+    if not runtime.current().daemon.call(requests.close_port(parse_name(name)[0])):
         raise MPIError(error_classes.ERR_PORT, "the port is not open on this node")
 
 
-def rendezvous(name: str, topic: str, accepting: bool, offer: Any, hopeless: Callable[[], object]) -> Any:
-    """Wait for a caller on the other side of the port, and swap offers with it."""
+def rendezvous(name: str, topic: str, accepting: bool, offer: T, hopeless: Callable[[], object]) -> T:
+    """Wait for a caller on the other side of the port, and swap offers with it. Those of one topic have one type."""
     port, contact = parse_name(name)
+    request = requests.rendezvous(port, topic, accepting, offer)
     try:
-        return runtime.current().call("relay", contact, ("rendezvous", port, topic, accepting, offer), unless=hopeless)
+        return runtime.current().daemon.call_other_job(contact, request, unless=hopeless)  # type: ignore[return-value]
     except MPIError as error:
         if topic:
             raise
@@ -74,7 +76,7 @@ def rendezvous(name: str, topic: str, accepting: bool, offer: Any, hopeless: Cal
         ) from None
 
 
-def leave_word(name: str, topic: str, accepting: bool, offer: Any) -> None:
+def brief_rendezvous(name: str, topic: str, accepting: bool, offer: object) -> None:
     """A rendezvous for which the other side has two seconds to turn up."""
     deadline = engine.Wtime() + 2
     try:

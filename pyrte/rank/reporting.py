@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-import weakref
+from _weakrefset import WeakSet  # weakref's own; the rest of that module would slow every start
 from sys import _getframe
 
 from pyrte import _engine as engine
@@ -12,11 +12,12 @@ from pyrte.version import PACKAGE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import FrameType, TracebackType
 
-    from pyrte.rank.runtime import Runtime
+    from pyrte.rank.state import RankState
 
-contexts: weakref.WeakSet[engine.Context] = weakref.WeakSet()
+contexts: WeakSet[engine.Context] = WeakSet()
 
 
 def _is_ours(filename: str) -> bool:
@@ -87,17 +88,17 @@ def cause_of_finalize() -> tuple[str, bool]:
     return f"called Finalize while it was handling this:\n{''.join(lines).rstrip()}", ending != "POP_EXCEPT"
 
 
-def watch_for_uncaught(runtime: Runtime) -> None:
+def watch_for_uncaught(rank: RankState, fail: Callable[[int, str, bool], None]) -> None:
     """For a program that Python runs by itself, where nothing of pyrte's is above it on the stack."""
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        fatal = runtime.admission is not None and not runtime.forked and not (hasattr(sys, "ps1") or sys.flags.inspect)
-        shown = not fatal or runtime.alone or previous is not sys.__excepthook__ or sys.excepthook is not hook
+        fatal = rank.admission is not None and not rank.forked and not (hasattr(sys, "ps1") or sys.flags.inspect)
+        shown = not fatal or rank.alone or previous is not sys.__excepthook__ or sys.excepthook is not hook
         if shown:
             previous(kind, error, trace)
         if fatal:
-            runtime.fail(*describe_uncaught(error, shown, runtime.alone), graceful=True)
+            fail(*describe_uncaught(error, shown, rank.alone), True)
 
     sys.excepthook = hook
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 
-from pyrte.errors import PyrteError
 from pyrte.hardware.network import node_identity
 
 TYPE_CHECKING = False
@@ -15,19 +14,13 @@ CLAIMED = "PYRTE_CLAIMED_STEP"  # set for a rank's children, which see its Slurm
 PLUGIN = "PYRTE_NODE_PLACEMENT"  # a line of a placement file, from slurm/task_prolog.sh
 
 
-def variable(name: str) -> str:
-    if name not in os.environ:
-        raise PyrteError(f"this process is in a Slurm job, but {name} is not set: start it with Slurm's environment")
-    return os.environ[name]
-
-
 def step_id() -> str | None:
     """The step of srun that this process descends from. Neither a batch script nor the shell of salloc has one."""
     if "SLURM_STEP_NUM_TASKS" not in os.environ:
         return None
     from pyrte.slurm import origin
 
-    return f"{origin.job_ids()[0]}.{variable('SLURM_STEP_ID')}" if origin.step_is_current() else None
+    return origin.step_id()
 
 
 def in_claimed_step() -> bool:
@@ -47,6 +40,8 @@ class Step:
     """This task's view of its step."""
 
     def __init__(self) -> None:
+        from pyrte.slurm.origin import variable
+
         self.id = str(step_id())
         self.size = int(variable("SLURM_STEP_NUM_TASKS"))
         self.rank = int(variable("SLURM_PROCID"))
@@ -68,6 +63,8 @@ class Step:
 
     def nodes(self) -> tuple[list[str], int]:
         """The step's nodes, and which of them this is."""
+        from pyrte.slurm.origin import variable
+
         name = variable("SLURMD_NODENAME")
         if self.node_count == 1:
             return [name], 0

@@ -6,7 +6,6 @@ import functools
 import os
 import re
 
-from pyrte import slurm
 from pyrte.errors import PyrteError
 from pyrte.placement import hostlist
 from pyrte.placement.plan import distribute
@@ -25,7 +24,7 @@ class Component:
         return os.environ.get(name) if self.group is None else origin.group_variable(name, self.group)
 
     def _require(self, name: str) -> str:
-        return self.variable(name) or slurm.variable(name if self.group is None else f"{name}_HET_GROUP_{self.group}")
+        return self.variable(name) or origin.variable(name if self.group is None else f"{name}_HET_GROUP_{self.group}")
 
     def _per_node(self, name: str) -> list[int]:
         counts = hostlist.expand_counts(self._require(name))
@@ -86,7 +85,7 @@ def _describes_a_step(tasks_per_node: str) -> bool:
     """srun overwrites the job's count with its own. For the shell of salloc, that depends on the site's options."""
     if "SLURM_STEP_NUM_TASKS" not in os.environ or origin.in_batch_script():
         return False
-    return slurm.step_id() is not None or tasks_per_node == "1"
+    return origin.step_id() is not None or tasks_per_node == "1"
 
 
 def components() -> list[Component]:
@@ -117,7 +116,7 @@ def missing_here(node: str) -> str | None:
     cpus = component.cpus()[component.nodes.index(node)]
     if len(os.sched_getaffinity(0)) < min(cpus, os.cpu_count() or cpus):
         return "CPUs"
-    if not slurm.step_id() or (resources := component.resources().get(node)) is None:
+    if not origin.step_id() or (resources := component.resources().get(node)) is None:
         return None
     alone = "," not in os.environ.get("SLURM_GTIDS", "")  # or each task may be bound to some of the step's
     return None if alone and resources == f"gpu:{os.environ.get('SLURM_GPUS_ON_NODE')}" else "GPUs"

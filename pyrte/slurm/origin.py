@@ -10,7 +10,7 @@ import os
 import signal
 from itertools import pairwise
 
-from pyrte.slurm import variable
+from pyrte.errors import PyrteError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +19,18 @@ if TYPE_CHECKING:
 BATCH = "batch"
 BATCH_NUMBER = 0xFFFFFFFB
 FIRST_SPECIAL_NUMBER = 0xFFFFFFF0  # from here on, step ids stand for the batch, interactive and extern steps
+
+
+def variable(name: str) -> str:
+    if name not in os.environ:
+        raise PyrteError(f"this process is in a Slurm job, but {name} is not set: start it with Slurm's environment")
+    return os.environ[name]
+
+
+def step_id() -> str | None:
+    if "SLURM_STEP_NUM_TASKS" not in os.environ or not step_is_current():
+        return None
+    return f"{job_ids()[0]}.{variable('SLURM_STEP_ID')}"
 
 
 def group_variable(name: str, group: int) -> str | None:

@@ -6,25 +6,27 @@ import errno
 import socket
 from functools import cached_property
 
-from pyrte import home
+from pyrte import error_classes, home
 from pyrte.errors import PyrteError
 from pyrte.hardware.network import candidate_paths, family_of, local_addresses, node_identity
 from pyrte.wire import handshake
-from pyrte.wire.channel import decode, encode, local_address, peer_process
+from pyrte.wire.channel import decode, encode, gateway_name, local_address, pid_of_other_end
 from pyrte.wire.stream import Stream, say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
 
     from pyrte.jobmap import Address, Contact
     from pyrte.wire.handshake import Script
     from pyrte.wire.loop import Loop
+    from pyrte.wire.protocol import T
+    from pyrte.wire.records import Call, JobNews, Request, ToGateway
 
-    Path = tuple[str, str, int]  # local interface, remote address ("" for the Unix socket), rank
+    Path = tuple[str, str, int]  # local interface, remote address ("" for the Unix socket), speed class
+    Signer = Callable[[Request | ToGateway], bytes]  # makes the last step of the handshake
 
-PATIENCE = 0.3  # how long a working path waits for a better one
+WAIT_FOR_BETTER = 0.3  # how long a working path waits for a better one
 
 
 class Unreachable(PyrteError):
@@ -37,10 +39,6 @@ class Unreachable(PyrteError):
         super().__init__(text)
         self.gone = gone
         self.transient = transient
-
-
-def gateway_name(daemon_id: str) -> str:
-    return f"gateway-{daemon_id}"
 
 
 class Dialer:
@@ -62,22 +60,50 @@ class Dialer:
         return [path for path in paths if path[0]] or paths if self.interfaces else paths
 
     def call(
-        self, contact: Contact, request: tuple[Any, ...], done: Callable[[Stream, Any], object],
-        failed: Callable[[Unreachable], object], patient: bool = False,
+        self, contact: Contact, request: Call[T], done: Callable[[T, list[int]], object],
+        refused: Callable[[int, str], object], failed: Callable[[Unreachable], object],
     ) -> Race:  # fmt: skip
-        """Make one request of another daemon of this user. `done` gets the reply, and must close the stream."""
+        """Make one request of another daemon of this user. `done` gets the reply, or `refused` the daemon's error."""
 
-        def send(stream: Stream, _: str, signed: Callable[[object], bytes]) -> None:
+        def answered(stream: Stream, data: bytes) -> None:
+            fds, stream.fds = stream.fds, []
+            stream.close()
+            error, value = decode(data)
+            if error == error_classes.SUCCESS:
+                done(value, fds)
+            else:
+                refused(error, value)
+
+        return self._open(contact, request, answered, failed, patient=False)
+
+    def subscribe(
+        self, contact: Contact, purpose: ToGateway, heard: Callable[[Stream, JobNews], object],
+        failed: Callable[[Unreachable], object],
+    ) -> None:  # fmt: skip
+        """Have `heard` called with each message that the daemon sends, until it closes the stream."""
+
+        def received(stream: Stream, data: bytes) -> None:
+            heard(stream, decode(data))
+            if stream.socket.fileno() >= 0:  # by way of the loop, or a long backlog would overflow the stack
+                stream.run(handshake.read_frame(), lambda more: self.loop.after(0, lambda: received(stream, more)))
+
+        self._open(contact, purpose, received, failed, patient=True)
+
+    def _open(
+        self, contact: Contact, first: Request | ToGateway, answered: Callable[[Stream, bytes], object],
+        failed: Callable[[Unreachable], object], patient: bool,
+    ) -> Race:  # fmt: skip
+        def send(stream: Stream, _: str, signed: Signer) -> None:
             stream.failed = lambda error: failed(Unreachable(f"the job on {contact['hostname']} has ended", True))
             stream.keep_alive(self.timeout)
-            stream.run(_request(signed(request)), lambda reply: done(stream, reply))
+            stream.run(_exchange(signed(first)), lambda data: answered(stream, data))
 
         return Race(self, contact, None, False, send, lambda error, _: error is None or failed(error), patient)
 
 
-def _request(data: bytes) -> Script[Any]:
+def _exchange(data: bytes) -> Script[bytes]:
     yield data
-    return decode((yield from handshake.read_frame()))
+    return (yield from handshake.read_frame())
 
 
 class Race:
@@ -88,7 +114,7 @@ class Race:
 
     def __init__(
         self, dialer: Dialer, contact: Contact, family_key: bytes | None, stripe: bool,
-        won: Callable[[Stream, str, Callable[[object], bytes]], object],
+        won: Callable[[Stream, str, Signer], object],
         over: Callable[[Unreachable | None, list[tuple[str, str]]], object], patient: bool,
     ) -> None:  # fmt: skip
         self._dialer, self._contact, self._stripe, self._won, self._over = dialer, contact, stripe, won, over
@@ -123,7 +149,7 @@ class Race:
                 sock.connect((path[1], self._contact["port"]))
             else:
                 sock.connect(local_address(gateway_name(self._contact["id"])))
-                if peer_process(sock) is None:
+                if pid_of_other_end(sock) is None:
                     raise handshake.Rejected("it belongs to another user")
         except (OSError, handshake.Rejected) as error:
             if not (path[1] and isinstance(error, BlockingIOError)):
@@ -144,7 +170,7 @@ class Race:
         else:
             if not self._verified:
                 self._timer.cancel()
-                self._timer = self._dialer.loop.after(PATIENCE, self._conclude)
+                self._timer = self._dialer.loop.after(WAIT_FOR_BETTER, self._conclude)
             self._verified[path] = stream, outcome
         self._review()
 
@@ -192,7 +218,7 @@ class Race:
         ]
         self._over(None if used else self._failure(failures), passed_over)
 
-    def _signer(self, transcript: bytes) -> Callable[[object], bytes]:
+    def _signer(self, transcript: bytes) -> Signer:
         return lambda request: handshake.submit(transcript, self._key, encode(request))
 
     def _interface_of(self, sock: socket.socket) -> str:

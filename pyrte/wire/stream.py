@@ -10,10 +10,10 @@ from pyrte.wire.handshake import Rejected
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
 
     from pyrte.wire.handshake import Script
     from pyrte.wire.loop import Loop
+    from pyrte.wire.protocol import T
 
 
 def say(data: bytes) -> Script[None]:
@@ -29,12 +29,13 @@ class Stream:
         self.fds: list[int] = []  # received, or to go with the next bytes sent
         self.has_written = False
         self._loop = loop
-        self._script: Script[Any] | None = None
+        self._script: Script[object] | None = None
         self._received = bytearray()
         sock.setblocking(False)
 
-    def run(self, script: Script[Any], done: Callable[[Any], object]) -> None:
-        self._script, self._done = script, done
+    def run(self, script: Script[T], done: Callable[[T], object]) -> None:
+        self._script = script
+        self._done: Callable[..., object] = done
         self._step: bytes | memoryview | int = b""
         self._advance()
 

@@ -1,24 +1,19 @@
 """What every interpreter that a pyrte job starts does first. It may be another Python, which cannot import pyrte.
 
 Two ways lead here: sitecustomize.py by PYTHONPATH, and pyrte.pth where pyrte is installed, which also works behind a
-wrapper that sets PYTHONPATH and under `python -I`. If neither does, the real mpi4py stumbles over the tripwire.
+wrapper that sets PYTHONPATH and under `python -I`. If neither does, the tripwire of pyrte/ticket.py stops mpi4py.
 """
 
 import os
 import sys
 
 SITE = os.path.dirname(os.path.abspath(__file__))
-# mpi4py converts this variable to a number when it is imported, and its error quotes the text.
-TRIPWIRE = "MPI4PY_PICKLE_THRESHOLD"
-TRIPWIRE_TEXT = (
-    "pyrte is not active in this Python, so each rank would be a world of one. "
-    "Install pyrte for it, or keep the PYTHONPATH that pyrte has set"
-)
 
 
 def remove_tripwire() -> None:
-    if os.environ.get(TRIPWIRE) == TRIPWIRE_TEXT:
-        del os.environ[TRIPWIRE]
+    """As pyrte.ticket does, which this Python may be unable to import."""
+    if os.environ.get("MPI4PY_PICKLE_THRESHOLD", "").startswith("pyrte "):
+        del os.environ["MPI4PY_PICKLE_THRESHOLD"]
 
 
 class Refusal:
