@@ -35,7 +35,7 @@ if [ ! -d "$root/wheels" ]; then
     inside python3 -m venv /venv
     version=$(inside python3 -c 'import sys; print(*sys.version_info[:2], sep=".")')
     python3 -m pip download -q --python-version "$version" --only-binary :all: -d "$root/wheels" \
-        Cython setuptools pyzmq hypothesis mpi4py numpy pytest pytest-timeout
+        Cython setuptools pyzmq hypothesis mpi4py mypy numpy pytest pytest-timeout
 fi
 
 rm -rf --one-file-system "$root/pyrte"
@@ -44,4 +44,4 @@ tar -c --exclude '*.so' --exclude __pycache__ ./*.md LICENSE pyproject.toml setu
     tar -x -C "$root/pyrte"
 inside /venv/bin/pip install -q --no-index --find-links /wheels -e '.[test]'
 inside slurmd -V
-inside REQUIRE_ALL_TESTS=1 /venv/bin/python -m pytest -q tests/test_slurm*.py "$@"
+inside REQUIRE_ALL_TESTS=1 /venv/bin/python -m pytest -q tests/launch/test_slurm*.py "$@"

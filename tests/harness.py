@@ -66,7 +66,8 @@ def source_of(function, *arguments):
         pending += found
     parts = [ast.unparse(node) for node in (*sorted(needed, key=lambda node: node.lineno), main)]
     call = f"if __name__ == '__main__':\n    {main.name}(MPI.COMM_WORLD, *{arguments!r})\n"
-    return "\n".join([f"import sys; sys.path.append({str(ROOT / 'tests')!r})", "from mpi4py import MPI", *parts, call])
+    folders = [str(ROOT / "tests" / name) for name in ("", "api", "daemon", "engine", "launch")]
+    return "\n".join([f"import sys; sys.path += {folders!r}", "from mpi4py import MPI", *parts, call])
 
 
 def eventually(condition, seconds=20):

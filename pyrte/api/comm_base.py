@@ -23,9 +23,9 @@ class CommBase(engine.Communicator, Attributed, HasErrhandler):
     """Messages and collectives are inherited from the engine."""
 
     # A ready send is a standard one, and the probes are alike for buffers and objects.
-    Rsend, Irsend, Rsend_init = engine.Endpoint.Send, engine.Endpoint.Isend, engine.Endpoint.Send_init
-    probe, iprobe, barrier = engine.Endpoint.Probe, engine.Endpoint.Iprobe, engine.Communicator.Barrier
-    mprobe, improbe = engine.Endpoint.Mprobe, engine.Endpoint.Improbe
+    Rsend, Irsend, Rsend_init = engine.PointToPoint.Send, engine.PointToPoint.Isend, engine.PointToPoint.Send_init
+    probe, iprobe, barrier = engine.PointToPoint.Probe, engine.PointToPoint.Iprobe, engine.Communicator.Barrier
+    mprobe, improbe = engine.PointToPoint.Mprobe, engine.PointToPoint.Improbe
 
     def _live(self) -> CommState:
         return state_of(self, error_classes.ERR_COMM)  # type: ignore[no-any-return]

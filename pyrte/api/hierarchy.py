@@ -24,7 +24,7 @@ class Hierarchy:
         self._oversubscribed = any(
             len({node["node"] for node in job.record.nodes}) == len(job.record.nodes)
             for job in members.jobs.values()
-            if job.crowded
+            if job.oversubscribed
         )
         self._own: Place = (None,) * NODE_DEPTH
         self._firsts: dict[Place, int] = {self._own: 0}  # each node's lowest rank

@@ -136,7 +136,7 @@ class Ending:
             self._prepare_to_finish()
         if rank.admission is not None:
             shutdown.keep_surviving_signals()
-        engine.forget_last_collective()
+        engine.prepare_to_exit()
 
     def after_finalizers(self) -> None:
         rank = self._rank

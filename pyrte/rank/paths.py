@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 OFI_FIRST_SEND_TIMEOUT = 3.0  # where TCP can take over
 
 
-def _host_of(peer: engine.Peer) -> str:
+def _host_of(peer: engine.Process) -> str:
     return str(peer.job.record.node_of(peer.name & 0xFFFFFFFF)["hostname"])
 
 
@@ -61,7 +61,7 @@ class Paths:
             "ofi failed: " + self._no_ofi if self._no_ofi else None if job.related else "ofi does not reach another job"
         )
 
-    def dial(self, peer: engine.Peer, link: engine.Link) -> None:
+    def dial(self, peer: engine.Process, link: engine.Link) -> None:
         """The engine needs a link made."""
         rank = self._rank
         if link.transport == "ofi":
@@ -84,7 +84,7 @@ class Paths:
             else:
                 self._fail(1, text)
 
-    def _connect_ofi(self, peer: engine.Peer, link: engine.Link, address: OfiAddress | str) -> None:
+    def _connect_ofi(self, peer: engine.Process, link: engine.Link, address: OfiAddress | str) -> None:
         """A string says why the peer has no address."""
         options = self._rank.options
         try:
@@ -109,12 +109,12 @@ class Paths:
             else:
                 engine.end_job(job, f"is out of reach ({error})", True)
 
-    def link_broke(self, peer: engine.Peer, link: engine.Link, reason: str) -> None:
+    def link_broke(self, peer: engine.Process, link: engine.Link, reason: str) -> None:
         if peer.gone:
             return
         if link.transport == "ofi" and not link.connected:
             self.failures.setdefault(peer.name, []).append(("ofi", link.interface, reason))
-            engine.fall_back_to_tcp(peer)
+            engine.fall_back(peer)
         else:
             text = f"lost its connection to {peer} on {_host_of(peer)} over {link.interface}: {reason}"
             self._daemon.send(from_rank.link_broke(peer.name, text))

@@ -85,7 +85,9 @@ class Runtime(RankState):
                 reporting.announce_parallel_run(self.vpid, self.map.size, admission.welcome["memory"]["vpids"])
             self.paths.open()
         shutdown.at_exit(self.ending.after_atexit_handlers, self.ending.after_finalizers)
-        os.register_at_fork(before=engine.prepare_to_fork, after_in_child=self._after_fork)
+        os.register_at_fork(
+            before=engine.prepare_to_fork, after_in_parent=engine.resume_progress, after_in_child=self._after_fork
+        )
 
     def fail(self, status: int, what: str) -> None:
         """End the job, and this process at once."""
@@ -126,7 +128,8 @@ class Runtime(RankState):
 
     def use_shared_memory(self, job: engine.Job, memory: SharedMemory, fds: list[int]) -> None:
         """Tell the engine of a job's ranks on this node. The job is this rank's own, or one that it meets."""
-        job.crowded = memory["oversubscribed"]
+        job.oversubscribed = memory["oversubscribed"]
+        job.domains = dict(zip(memory["vpids"], memory["domains"] or (), strict=False))
         for fd in fds:
             if self.no_shared_memory:
                 os.close(fd)

@@ -110,7 +110,3 @@ cdef class WindowHandle(Handle):
             raise MPIError(errors.ERR_RMA_SYNC, f"this rank holds no lock on rank {rank}")
         shared_add(memory.lock_of(rank), -<uint64_t>memory.held[rank])
         memory.held[rank] = None
-
-
-Endpoint, fall_back_to_tcp, forget_last_collective = PointToPoint, fall_back, prepare_to_exit
-__import__("os").register_at_fork(after_in_parent=resume_progress)

@@ -17,7 +17,7 @@ cdef class Job:
     cdef readonly str ended  # None while it runs; then how it ended
     cdef readonly bint died
     cdef readonly bint related  # it has the same daemons as this rank
-    cdef public bint crowded  # it has more ranks on this node than CPUs
+    cdef public bint oversubscribed  # it has more ranks on this node than CPUs
     cdef readonly dict peers  # vpid -> Process, for those that were used
     cdef set finished  # vpids whose last message has arrived
     cdef set failed  # those of them that ended with an error

@@ -157,10 +157,10 @@ cdef bint put_array(Encoder* out, obj) noexcept:
 
 
 cdef inline Memo* find_memo(PyObject* obj) noexcept:
-    cdef size_t local_rank = (<uintptr_t>obj * 0x9e3779b97f4a7c15ULL) >> 55
-    while memo_table[local_rank].generation == memo_generation and memo_table[local_rank].obj != obj:
-        local_rank = (local_rank + 1) % MEMO_SLOTS
-    return &memo_table[local_rank]
+    cdef size_t index = (<uintptr_t>obj * 0x9e3779b97f4a7c15ULL) >> 55
+    while memo_table[index].generation == memo_generation and memo_table[index].obj != obj:
+        index = (index + 1) % MEMO_SLOTS
+    return &memo_table[index]
 
 
 cdef inline void remember(Encoder* out, Memo* memo, int index) noexcept:

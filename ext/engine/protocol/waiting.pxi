@@ -158,7 +158,7 @@ cdef inline int step(Waiter* waiter, Operation subject) except -1:
         waiter.since = waiter.turns = 0
     elif changes == known:
         pause(waiter, subject)
-    return 0
+    return leave_if_stopped()
 
 
 cdef inline int await_done(Operation operation) except -1:

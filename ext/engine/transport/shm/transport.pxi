@@ -79,8 +79,8 @@ def share_memory(Job job, int fd, vpids):
     segments[job] = segment = Segment(fd, len(vpids))
     job.local_ranks = {vpid: local_rank for local_rank, vpid in enumerate(vpids)}
     dead_jobs.discard(job.jobid)
-    cdef Tuning chosen = tuning_for(len(vpids), job.crowded)
-    job.crowded = chosen.oversubscribed
+    cdef Tuning chosen = tuning_for(len(vpids), job.oversubscribed)
+    job.oversubscribed = chosen.oversubscribed
     if job is my_job:
         tuning = chosen
         open_mailbox(segment, job.local_ranks[<uint32_t>my_name])

@@ -9,7 +9,7 @@ from harness import LOOPBACK_ONLY, PYRTE, ROOT, mpich_for_mpi4py
 from pyrte.api.unsupported import MISSING
 
 REFUSED = "refused"
-CALLS = ROOT / "tests/odd_arguments.py"
+CALLS = ROOT / "tests/api/odd_arguments.py"
 # mpi4py refuses these, and pyrte does what they can only mean.
 ALSO_ACCEPTED = [
     "*.periods with *",  # flags may be anything that is true or false

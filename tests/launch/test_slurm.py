@@ -11,8 +11,8 @@ import cluster as clusters
 import numpy as np
 import pytest
 from cluster import NODES, PLUGIN
+from collective_checks import check_buffer_collectives, check_object_collectives, check_order_and_bits
 from harness import PYRTE, eventually
-from test_collectives import check_buffer_collectives, check_object_collectives, check_order_and_bits
 from test_failure import FAULTS, misbehave, stuck
 from test_launch import HEAT, serial_heat
 from test_meeting import check_peers, family, three_jobs

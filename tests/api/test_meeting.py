@@ -8,8 +8,8 @@ import time
 import tracemalloc
 
 import pytest
+from collective_checks import check_buffer_collectives, check_object_collectives
 from harness import PYRTE, ROOT, on_ranks, require
-from test_collectives import check_buffer_collectives, check_object_collectives
 
 import pyrte
 from pyrte import MPI

@@ -1,4 +1,4 @@
-"""Feed the engine damaged frames and pickles: python tests/fuzz.py [ROUNDS [SEED]]
+"""Feed the engine damaged frames and pickles: python tests/engine/fuzz.py [ROUNDS [SEED]]
 
 The `sanitizers` environment of tox runs this under AddressSanitizer. Errors are fine; crashes and hangs are not.
 """

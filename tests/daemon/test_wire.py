@@ -384,6 +384,7 @@ def test_all_ranks_of_a_node_are_told_the_same_domains(lab, ranks):
         cpus = comm.allgather(list(rank.cpus))
         assert own["domains"] == (None if comm.size == 16 else [(cpu, cpu, cpu) for (cpu,) in cpus])
         assert {cpu for (cpu,) in cpus} == {0, 1}
+        assert rank.job.domains == dict(enumerate(own["domains"] or ()))
 
     require_programs("hwloc-calc")
     require({0, 1} <= os.sched_getaffinity(0), "needs CPUs 0 and 1")

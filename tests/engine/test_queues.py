@@ -12,7 +12,7 @@ def stress(folder, header, queue):
     (folder / "queues.h").write_text(header)
     flags = ["-std=gnu11", "-O1", "-Wall", "-Wextra", "-Werror", "-fsanitize=thread", f"-I{folder}"]
     built = subprocess.run(
-        ["cc", *flags, ROOT / "tests/queues_stress.c", "-o", folder / "stress"], capture_output=True, text=True
+        ["cc", *flags, ROOT / "tests/engine/queues_stress.c", "-o", folder / "stress"], capture_output=True, text=True
     )
     require("tsan" not in built.stderr, "needs ThreadSanitizer's library")
     assert built.returncode == 0, built.stderr

@@ -1,4 +1,4 @@
-"""Run many jobs, and kill one process of each at a random moment: python tests/soak.py [JOBS [SEED]]
+"""Run many jobs, and kill one process of each at a random moment: python tests/daemon/soak.py [JOBS [SEED]]
 
 No job may hang, print a wrong result, claim a success that it did not have, or leave a process behind.
 """
