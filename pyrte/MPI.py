@@ -27,7 +27,18 @@ from pyrte.api import datatype as _datatype
 from pyrte.api import environment as _environment
 from pyrte.api import unsupported as _unsupported
 from pyrte.api.attributes import constant as _constant
-from pyrte.api.comm import COMM_NULL, COMM_SELF, COMM_WORLD, Comm, Intercomm, Intracomm
+from pyrte.api.comm import (
+    COMM_NULL,
+    COMM_SELF,
+    COMM_WORLD,
+    Cartcomm,
+    Comm,
+    Distgraphcomm,
+    Graphcomm,
+    Intercomm,
+    Intracomm,
+    Topocomm,
+)
 from pyrte.api.constants import *
 from pyrte.api.datatype import Datatype
 from pyrte.api.environment import (
@@ -95,8 +106,8 @@ from pyrte.api.op import (
     SUM,
     Op,
 )
-from pyrte.api.topologies import Cartcomm, Compute_dims, Distgraphcomm, Graphcomm, Topocomm
-from pyrte.api.unsupported import Session
+from pyrte.api.session import SESSION_NULL, Session
+from pyrte.api.topologies import Compute_dims
 from pyrte.api.window import WIN_NULL, Win
 from pyrte.error_classes import *
 from pyrte.errors import MPIError as Exception
@@ -106,7 +117,6 @@ BottomType = InPlaceType = BufferAutomaticType = _engine.Marker
 REQUEST_NULL = _constant(Request, "REQUEST_NULL")
 MESSAGE_NULL = _constant(Message, "MESSAGE_NULL")
 MESSAGE_NO_PROC = _constant(Message, "MESSAGE_NO_PROC", _engine.NO_PROC_STATE)
-SESSION_NULL = _constant(Session, "SESSION_NULL")
 
 _typedict = _typedict_c = _datatype.by_code
 _typecode, _typealign = _datatype.typecode, _datatype.typealign

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from pyrte._engine import Members, Team, current_tuning
+from pyrte._engine import Members, Team, current_tuning, members_by_node
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     Place = tuple[str | int | None, ...]  # from the outermost level inwards; each prefix names a group of ranks
 
 IN_RANK_ORDER = -1
@@ -24,11 +26,10 @@ class Hierarchy:
         self._oversubscribed = any(
             len({node["node"] for node in job.record.nodes}) == len(job.record.nodes)
             for job in members.jobs.values()
-            if job.crowded
+            if job.oversubscribed
         )
         self._own: Place = (None,) * NODE_DEPTH
-        self._firsts: dict[Place, int] = {self._own: 0}  # each node's lowest rank
-        self._neighbours: range | list[int] = range(members.size)  # the ranks on this node
+        self.by_node: dict[Place, Sequence[int]] = {self._own: range(members.size)}
         self._places: dict[str, Place] = {}
         self._on_node = len({node["node"] for node in nodes}) == 1
         if self._on_node or None in records:
@@ -38,12 +39,12 @@ class Hierarchy:
         for node in sorted(nodes, key=lambda node: node["id"]):  # two jobs may know different things of a node
             outer = (node["switch"], node["cu"]) if by_switch else (node["cu"], node["switch"])
             self._places.setdefault(node["node"], (*outer, node["node"]))
-        self._own, self._firsts, self._neighbours = self._node_of(members.rank), {}, []
-        for rank in range(members.size):
-            self._firsts.setdefault(place := self._node_of(rank), rank)
-            if place == self._own:
-                self._neighbours.append(rank)
-        self._on_node = len(self._neighbours) == members.size
+        tables = {
+            jobid: (job.record.node_table(), [self._places[node["node"]] for node in job.record.nodes])
+            for jobid, job in members.jobs.items()
+        }
+        self._own, self.by_node = self._node_of(members.rank), members_by_node(members, tables)
+        self._on_node = len(self.by_node) == 1
 
     def _node_of(self, rank: int) -> Place:
         if not self._places:
@@ -55,13 +56,13 @@ class Hierarchy:
     def _within_node(self) -> dict[int, Place]:
         """Where the neighbours are, if they are too many to combine in one step. They must all know the same."""
         members, flat_ranks = self._members, current_tuning()["flat_ranks"]
-        if self._oversubscribed or len(self._neighbours) <= flat_ranks:
+        if self._oversubscribed or len(self.by_node[self._own]) <= flat_ranks:
             return {}
         jobid = members.names[members.rank] >> 32
         job = members.jobs[jobid]
         places: dict[int, Place] = {}
         counts: dict[Place, int] = {}
-        for rank in self._neighbours:
+        for rank in self.by_node[self._own]:
             if not job.shares_memory_with(vpid := members.names[rank] - (jobid << 32)):
                 return {}
             domain = job.domains.get(vpid, (-1, -1, -1))
@@ -73,11 +74,11 @@ class Hierarchy:
         """This rank's teams, from the nearest ranks upwards. A group that holds `root` is led by it."""
         me, size = self._members.rank, self._members.size
         inside = self._within_node if small else {}
-        if root == IN_RANK_ORDER or (len(self._firsts) == 1 and not inside):
+        if root == IN_RANK_ORDER or (len(self.by_node) == 1 and not inside):
             return [Team(range(size), me, max(root, 0), True, self._on_node, self._on_node and self._oversubscribed)]
         # The other nodes are known only by their leaders. A rank's own number ends its place, as the last level.
-        places = {rank: (*inside.get(rank, self._own), rank) for rank in self._neighbours}
-        places |= {rank: (*place, rank) for place, rank in self._firsts.items() if place != self._own}
+        places = {rank: (*inside.get(rank, self._own), rank) for rank in self.by_node[self._own]}
+        places |= {ranks[0]: (*place, ranks[0]) for place, ranks in self.by_node.items() if place != self._own}
         places.setdefault(root, (*self._node_of(root), root))
         teams = []
         for depth in reversed(range(len(places[me]))):

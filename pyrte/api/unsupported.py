@@ -2,38 +2,16 @@
 
 from __future__ import annotations
 
-from pyrte._engine import Handle
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn
 
-_COLLECTIVES = (
-    "Barrier Bcast Gather Gatherv Scatter Scatterv Allgather Allgatherv Alltoall Alltoallv Alltoallw Reduce Allreduce "
-    "Reduce_scatter Reduce_scatter_block Scan Exscan"
-).split()
-_NEIGHBOURLY = ["allgather", "allgatherv", "alltoall", "alltoallv", "alltoallw"]
 C_HANDLES = "a handle for a C or Fortran MPI library, which cannot talk to pyrte's ranks"
 
 # what it is -> class ("" for the module) -> names
 MISSING: dict[str, dict[str, list[str]]] = {
-    "a persistent collective": {"Comm": [f"{name}_init" for name in _COLLECTIVES]},
-    "a neighbourhood collective": {
-        "Topocomm": [
-            form.format(name) for name in _NEIGHBOURLY for form in ("Neighbor_{}", "Ineighbor_{}", "Neighbor_{}_init")
-        ]
-        + ["neighbor_allgather", "neighbor_alltoall"]
-    },
-    "partitioned communication": {"Comm": ["Psend_init", "Precv_init"]},
     "fault tolerance (ULFM)": {"Comm": "Revoke Get_failed Ack_failed Agree Iagree Shrink Ishrink".split()},
-    "one-sided communication beyond shared windows": {
-        "Win": (
-            "Allocate Create_dynamic Attach Detach Accumulate Get_accumulate Fetch_and_op "
-            "Compare_and_swap Rput Rget Raccumulate Rget_accumulate"
-        ).split()
-    },
-    "MPI's sessions": {"Session": ["Init"], "Group": ["Create_from_session_pset"]},
     "part of MPI 5's binary interface": {
         "": ["Get_abi_version", "Get_abi_info", "Get_abi_fortran_info"],
     },
@@ -57,7 +35,3 @@ def install(namespace: dict[str, Any]) -> None:
                     setattr(namespace[owner], name, staticmethod(refusal(f"{owner}.{name}", what)))
                 else:
                     namespace[name] = refusal(name, what)
-
-
-class Session(Handle):
-    _kind = "Session"

@@ -1,4 +1,4 @@
-"""MPI.Win, for memory that the ranks of a node share."""
+"""MPI.Win"""
 
 from __future__ import annotations
 
@@ -8,92 +8,70 @@ from pyrte._engine import integer
 from pyrte.api import constants
 from pyrte.api.attributes import Attributed, constant, state_of
 from pyrte.api.comm import COMM_SELF, Intracomm
-from pyrte.api.context import collect, share
-from pyrte.api.errhandler import ERRORS_RETURN, Guarded
+from pyrte.api.errhandler import HasErrhandler
 from pyrte.api.group import Group
 from pyrte.api.info import INFO_NULL, Info
-from pyrte.api.unsupported import refusal
-from pyrte.rank import runtime
+from pyrte.api.window_memory import WinState
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_POSTED, _COMPLETED = 1, 2
-_windows: set[WinState] = set()  # the others use rank 0's memory until Free, whatever becomes of its handle
+_POSTED, _COMPLETED = 1, 2  # tags
 
 
-class WinState(engine.WindowMemory):
-    def __init__(
-        self, comm: engine.Communicator, locks: engine.buffer, parts: list[tuple[engine.buffer, int]], flavor: int
-    ) -> None:
-        super().__init__(comm, locks, parts)
-        self.flavor = flavor
-        self.name, self.reaction = "", ERRORS_RETURN._state
-        self.attributes: dict[int, Any] = {}
-        self.hints: dict[str, str] = {}
-        self.targets: list[int] = []
-        self.exposures: list[engine.Request] = []
-
-
-class Win(engine.WindowHandle, Attributed, Guarded):
-    """Ranks load and store directly; the synchronisation calls order what they see."""
+class Win(engine.WindowHandle, Attributed, HasErrhandler):
+    """Memory that other ranks read and write. The accesses, fences and locks are inherited from the engine."""
 
     def _live(self) -> WinState:
         return state_of(self, error_classes.ERR_WIN)  # type: ignore[no-any-return]
 
     @classmethod
-    def Allocate_shared(cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF) -> Win:
-        parent, rank = comm._live(), runtime.current()
-        state = parent.child(parent.next_id(), parent.local)
-        shapes = collect(state.bare(), (integer(size), integer(disp_unit), rank.node["node"]))
-        if len({node for _, _, node in shapes}) > 1 or parent.inter:
-            raise parent.error(
-                error_classes.ERR_RMA_SHARED, "the ranks are not on one node: use Split_type(COMM_TYPE_SHARED)"
-            )
-        if any(size < 0 or unit < 1 for size, unit, _ in shapes):
-            raise parent.error(error_classes.ERR_SIZE, "a rank gave a negative size or a unit below 1")
-        locks = -(-8 * len(shapes) // 4096) * 4096
-        total = locks + sum(size for size, _, _ in shapes)
-        memory = None
-        offset: Any = None  # or why there is none
-        if state.rank == 0:
-            try:
-                if rank.no_shared_memory and len(shapes) > 1:
-                    raise OSError(rank.no_shared_memory)
-                memory, offset = engine.allocate_shared(total) or (engine.buffer.allocate(total, True), 0)
-            except (OSError, MemoryError) as error:
-                offset = f"cannot allocate {total} bytes: {error}"
-        offset = share(state.bare(), offset, 0)
-        if isinstance(offset, str):
-            raise parent.error(error_classes.ERR_NO_MEM, offset)
-        memory = memory or engine.map_block(state.local.jobs[state.local.names[0] >> 32], offset, total)
-        parts, start = [], locks
-        for size, unit, _ in shapes:
-            parts.append((memory[start : start + size], unit))
-            start += size
-        window = WinState(state.bare(), memory[:locks], parts, constants.WIN_FLAVOR_SHARED)
-        _windows.add(window)
-        return cls._of(window)
+    def _make(cls, flavor: int, memory: engine.buffer | None, size: int, unit: int, info: Info, comm: Intracomm) -> Win:
+        size, unit, hints = integer(size), integer(unit), dict(info or ())
+        state = WinState(comm._live(), flavor)
+        state.hints = hints
+        if state.shared:
+            state.share(comm._live(), size, unit)
+        else:
+            state.expose(comm._live(), memory, size, unit)
+        return cls._of(state)
 
     @classmethod
     def Create(cls, memory: Any, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF) -> Win:
-        """Other ranks cannot map private memory, so this works for a group of one alone."""
-        if comm.size > 1:
-            refusal("Win.Create", "one-sided communication beyond shared windows")()
-        disp_unit = integer(disp_unit)
-        own = engine.buffer() if memory is None else engine.buffer.frombuffer(memory)
-        state = comm._live().child(comm._live().next_id(), comm._live().local)
-        return cls._of(
-            WinState(state.bare(), engine.buffer.allocate(8, True), [(own, disp_unit)], constants.WIN_FLAVOR_CREATE)
-        )
+        own = engine.buffer() if memory is None or memory is engine.BOTTOM else engine.buffer.frombuffer(memory)
+        return cls._make(constants.WIN_FLAVOR_CREATE, own, 0, disp_unit, info, comm)
+
+    @classmethod
+    def Allocate(cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF) -> Win:
+        return cls._make(constants.WIN_FLAVOR_ALLOCATE, None, size, disp_unit, info, comm)
+
+    @classmethod
+    def Allocate_shared(cls, size: int, disp_unit: int = 1, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF) -> Win:
+        return cls._make(constants.WIN_FLAVOR_SHARED, None, size, disp_unit, info, comm)
+
+    @classmethod
+    def Create_dynamic(cls, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF) -> Win:
+        return cls._make(constants.WIN_FLAVOR_DYNAMIC, None, 0, 1, info, comm)
+
+    def _dynamic(self) -> WinState:
+        if self._live().flavor != constants.WIN_FLAVOR_DYNAMIC:
+            raise self._live().error(error_classes.ERR_RMA_FLAVOR, "only a dynamic window has memory attached to it")
+        return self._live()
+
+    def Attach(self, memory: Any) -> None:
+        self._dynamic().attach(memory)
+
+    def Detach(self, memory: Any) -> None:
+        self._dynamic().detach(memory)
 
     def Shared_query(self, rank: int) -> tuple[engine.buffer, int]:
-        parts, rank = self._live().parts, integer(rank)
+        """The memory is empty where this rank cannot load and store."""
+        state, rank = self._live(), integer(rank)
         if rank == engine.PROC_NULL:
-            rank = next((rank for rank, (memory, _) in enumerate(parts) if len(memory)), 0)
-        memory, unit = parts[self._live().checked(rank)]
-        return memory[:], unit
+            rank = next((rank for rank in range(state.local.size) if state.describe_part(rank)[0]), 0)
+        memory = state.own if rank == state.rank else state.reach(rank)[1]
+        return engine.buffer() if memory is None else memory[:], state.describe_part(rank)[1]
 
     def tomemory(self) -> engine.buffer:
         return self.Shared_query(self.group_rank)[0]
@@ -114,7 +92,7 @@ class Win(engine.WindowHandle, Attributed, Guarded):
         return predefined[keyval] if keyval in predefined else super().Get_attr(keyval)
 
     def Get_group(self) -> Group:
-        return Group._of(self._live().comm._state.local)
+        return Group._of(self._live().local)
 
     def Get_info(self) -> Info:
         return Info.Create(self._live().hints)
@@ -123,8 +101,8 @@ class Win(engine.WindowHandle, Attributed, Guarded):
         self._live().hints.update(info.items())
 
     group, info = property(Get_group), property(Get_info, Set_info)
-    group_rank = property(lambda self: self._live().comm.rank)
-    group_size = property(lambda self: self._live().comm.size)
+    group_rank = property(lambda self: self._live().rank)
+    group_size = property(lambda self: self._live().local.size)
     attrs = property(
         lambda self: tuple(map(self.Get_attr, (constants.WIN_BASE, constants.WIN_SIZE, constants.WIN_DISP_UNIT)))
     )
@@ -132,45 +110,66 @@ class Win(engine.WindowHandle, Attributed, Guarded):
     model = property(lambda self: self.Get_attr(constants.WIN_MODEL))
 
     def Free(self) -> None:
-        self.Fence()
+        state = self._live()
+        engine.WindowHandle.Fence(self)
         self._delete_attributes()
-        self._live().comm._state.unregister()
-        _windows.discard(self._live())
+        state.close()
+        state.unregister()
         self._release()
 
-    Flush_all = Flush_local_all = engine.WindowHandle.Sync
-    Flush_local = engine.WindowHandle.Flush
+    def _ranks_of(self, group: Group) -> list[int]:
+        ranks = group.Translate_ranks(None, self.Get_group())
+        if engine.UNDEFINED in ranks:
+            raise self._live().error(error_classes.ERR_GROUP, "the group has a member that the window does not")
+        return ranks
 
-    def Lock_all(self, assertion: int = 0) -> None:
-        for rank in range(self.group_size):
-            self.Lock(rank, constants.LOCK_SHARED, assertion)
-
-    def Unlock_all(self) -> None:
-        for rank in range(self.group_size):
-            self.Unlock(rank)
+    def _out_of_turn(self, text: str) -> Exception:
+        return self._live().error(error_classes.ERR_RMA_SYNC, text)
 
     def Post(self, group: Group, assertion: int = 0) -> None:
-        state = self._live()
-        for rank in group.Translate_ranks(None, self.Get_group()):
-            state.exposures += [state.comm.Isend(b"", rank, _POSTED), state.comm.Irecv(bytearray(), rank, _COMPLETED)]
+        state, ranks = self._live(), self._ranks_of(group)
+        if state.exposures is not None:
+            raise self._out_of_turn("Post needs a Wait before it can be called again")
+        comm = state.bare()
+        state.exposures = [comm.Irecv(None, rank, _COMPLETED) for rank in ranks]
+        state.exposures += [comm.Isend(None, rank, _POSTED) for rank in ranks]
 
     def Start(self, group: Group, assertion: int = 0) -> None:
-        state = self._live()
-        state.targets = group.Translate_ranks(None, self.Get_group())
-        for rank in state.targets:
-            state.comm.Recv(bytearray(), rank, _POSTED)
+        state, ranks = self._live(), self._ranks_of(group)
+        if state.targets is not None:
+            raise self._out_of_turn("Start needs a Complete before it can be called again")
+        for rank in ranks:
+            state.bare().Recv(None, rank, _POSTED)
+        state.targets = ranks
+        self._allow_access(ranks, True)
 
     def Complete(self) -> None:
         state = self._live()
-        while state.targets:
-            state.comm.Send(b"", state.targets.pop(), _COMPLETED)
+        ranks, state.targets = state.targets, None
+        if ranks is None:
+            raise self._out_of_turn("Complete needs a Start before it")
+        self._allow_access(ranks, False)
+        try:
+            engine.WindowHandle.Flush_all(self)
+        finally:
+            for rank in ranks:
+                state.bare().Send(None, rank, _COMPLETED)
+
+    def _end_exposure(self, wait: bool) -> bool:
+        state = self._live()
+        if state.exposures is None:
+            raise self._out_of_turn("Wait and Test need a Post before them")
+        done = (engine.Request.Waitall if wait else engine.Request.Testall)(state.exposures)
+        if done:
+            state.exposures = None
+        return done
 
     def Wait(self) -> bool:
-        exposures, self._live().exposures = self._live().exposures, []
-        return engine.Request.Waitall(exposures)
+        return self._end_exposure(True)
 
     def Test(self) -> bool:
-        return engine.Request.Testall(self._live().exposures) and self.Wait()
+        return self._end_exposure(False)
 
 
+WinState.handle_class = Win
 WIN_NULL = constant(Win, "WIN_NULL")

@@ -16,9 +16,7 @@ import tempfile
 from pathlib import Path
 
 VERSION = "4.1.2"
-FILES = """p2p_obj p2p_obj_matched p2p_buf p2p_buf_matched cco_obj cco_buf cco_vec msgzero comm group request status op
-pickle threads environ errorcode info comm_inter cco_obj_inter cco_buf_inter cco_vec_inter dynproc spawn cco_nb_buf
-cco_nb_vec comm_topo util_pkl5 util_pool buffer datatype pack util_dtlib attributes""".split()
+NEED_A_C_LIBRARY = {"cffi", "ctypes", "mpiapi"}
 HERE = Path(__file__).resolve().parent
 # Each rank keeps its own log, by the one means that every launcher has.
 LOGGED = 'exec "$@" 2>"$0/${OMPI_COMM_WORLD_RANK:-$PMI_RANK}.log"'
@@ -68,7 +66,7 @@ def read_gaps():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("files", nargs="*", default=FILES)
+    parser.add_argument("files", nargs="*", help="as in p2p_buf; by default all that need no C library")
     parser.add_argument("--ranks", default="1,2,5,tcp", help="tcp is two ranks over TCP")
     parser.add_argument("--cache", type=Path, default=HERE.parents[1] / "build" / "mpi4py-suite")
     parser.add_argument("--peer", type=Path, help="an mpiexec that has a python with mpi4py and NumPy beside it")
@@ -79,7 +77,7 @@ def main():
         size = ["-n", "2" if ranks == "tcp" else ranks]
         launcher = [sys.executable, "-m", "pyrte", *size, *(["--transports", "tcp"] if ranks == "tcp" else [])]
         ours, theirs = {}, {}
-        for name in arguments.files:
+        for name in arguments.files or sorted({path.stem[5:] for path in tests.glob("test_*.py")} - NEED_A_C_LIBRARY):
             outcomes, details = run_file(launcher, sys.executable, tests, name, 600)
             surprises = {
                 case: outcome

@@ -224,9 +224,6 @@ cdef class WindowHandle(Handle):
 
     def _allow_access(self, ranks, bint allowed):
         """For Start and Complete."""
+        self.window().fenced = False
         for rank in ranks:
             self.window().part(rank).started = allowed
-
-
-Endpoint, fall_back_to_tcp, forget_last_collective = PointToPoint, fall_back, prepare_to_exit
-__import__("os").register_at_fork(after_in_parent=resume_progress)

@@ -222,7 +222,10 @@ cdef class Schedule(Operation):
         if self.outstanding is not None or self.steps is not None:
             self.wait()
         if self.steps is not None:
-            self.close() if self.persistent else self.run()
+            if self.persistent:
+                self.close()
+            else:
+                self.run()
             return self
         self.close()
         if unexpected.count:

@@ -49,7 +49,7 @@ cdef inline int check_target(Window window, Target* target, Layout layout) excep
 cdef inline Access start_access(Window window, Target target, Layout layout, int kind, int op, Data operand,
                                 Data result):
     """None if it is complete. `operand` or `result` is `nothing` if the access has none."""
-    cdef Part* part = enter_part(window, target.rank)
+    cdef WindowPart* part = enter_part(window, target.rank)
     check_target(window, &target, layout)
     if not target.size:
         return None
@@ -57,10 +57,12 @@ cdef inline Access start_access(Window window, Target target, Layout layout, int
         return access_remotely(window, target, layout, kind, op, operand, result)
     cdef char* items = part.memory + target.offset
     cdef size_t start = 0, size = target.size
-    if kind == PUT and layout.dense:
-        operand.emit(items, operand.address, size) if operand.unwritten else copy_bytes(items, operand.address, size)
-    elif kind == GET and layout.dense:
-        result.store(0, items, size) if result.absorbs else copy_bytes(result.address, items, size)
+    if kind == PUT and layout.dense and operand.unwritten:
+        operand.emit(items, operand.address, size)
+    elif kind == GET and layout.dense and result.absorbs:
+        result.store(0, items, size)
+    elif kind <= GET and layout.dense:
+        copy_bytes(items if kind == PUT else result.address, operand.address if kind == PUT else items, size)
     elif kind <= GET:
         operand.write_out()
         layout.transfer(items, (result if kind == GET else operand).address, 0, size, kind == PUT)

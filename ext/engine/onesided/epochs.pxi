@@ -1,7 +1,7 @@
 # Epochs, as the origin sees them: when an access is allowed, and waiting until accesses are complete.
 
-cdef inline Part* enter_part(Window window, int rank) except NULL:
-    cdef Part* part = window.part(rank)
+cdef inline WindowPart* enter_part(Window window, int rank) except NULL:
+    cdef WindowPart* part = window.part(rank)
     if part.locked or part.started:
         return part
     if window.all_locked:  # each lock is taken when its part is first used, so that Lock_all sends nothing
@@ -14,7 +14,7 @@ cdef inline Part* enter_part(Window window, int rank) except NULL:
 
 cdef inline int lock_part(Window window, int rank, uint64_t share) except -1:
     """A share of 0 opens the epoch without the lock."""
-    cdef Part* part = &window.parts[rank]
+    cdef WindowPart* part = &window.parts[rank]
     if share and not (part.control != NULL and try_lock_in_turn(part.control, share)):
         await_lock(window, rank, share)
     part.locked, part.share = True, part.share + share  # under Lock_all, two threads may both have come here
@@ -24,7 +24,7 @@ cdef inline int lock_part(Window window, int rank, uint64_t share) except -1:
 
 
 cdef inline int unlock_part(Window window, int rank) except -1:
-    cdef Part* part = &window.parts[rank]
+    cdef WindowPart* part = &window.parts[rank]
     cdef uint64_t share = part.share
     part.locked, part.share = False, 0
     if part.control == NULL:

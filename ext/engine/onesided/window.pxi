@@ -19,7 +19,7 @@ cdef struct PartInfo:  # what a rank tells the others of its part
     int64_t block  # where its Control lies in the node's shared memory, or 0
     int64_t node  # equal for the ranks that can map each other's blocks
 
-cdef struct Part:  # what this rank has made of that
+cdef struct WindowPart:  # what this rank has made of that
     bint known
     bint mapped
     char* memory  # if mapped
@@ -36,7 +36,7 @@ cdef class Window(Context):
     """The state of an MPI.Win. A subclass gives `reach(rank)`: the Control and memory there that can be mapped."""
 
     cdef Data infos
-    cdef Part* parts
+    cdef WindowPart* parts
     cdef list mappings
     cdef Data memory  # this rank's
     cdef list regions  # in a dynamic window instead, by address
@@ -56,12 +56,12 @@ cdef class Window(Context):
 
     cdef int open(self, Data control, Data memory, bint dynamic) except -1:
         """From now on this rank's part may be used."""
-        self.parts = <Part*>calloc(self.local.size, sizeof(Part))
+        self.parts = <WindowPart*>calloc(self.local.size, sizeof(WindowPart))
         if self.parts == NULL:
             raise MemoryError
         self.memory, self.regions, self.mappings = memory, [] if dynamic else None, [control]
         self.locked, self.pending, self.unconfirmed, self.lock_queue, self.lock_waits = set(), {}, set(), [], []
-        self.parts[self.rank] = Part(True, True, memory.address, <Control*>control.address, False, False, 0)
+        self.parts[self.rank] = WindowPart(True, True, memory.address, <Control*>control.address, False, False, 0)
         windows[self.id] = self
         return 0
 
@@ -84,7 +84,7 @@ cdef class Window(Context):
             raise self.error(errors.ERR_RANK, f"the window has no rank {rank}: there are {self.local.size}")
         return 0
 
-    cdef inline Part* part(self, int rank) except NULL:
+    cdef inline WindowPart* part(self, int rank) except NULL:
         self.check_rank(rank)
         if not self.parts[rank].known:
             self.meet(rank)
@@ -93,7 +93,7 @@ cdef class Window(Context):
     cdef int meet(self, int rank) except -1:
         cdef buffer control, memory
         control, memory = self.reach(rank)
-        cdef Part* part = &self.parts[rank]
+        cdef WindowPart* part = &self.parts[rank]
         if not part.known:  # another thread may have been quicker
             self.mappings += [control, memory]
             part.known, part.mapped = True, memory is not None
@@ -189,3 +189,8 @@ cdef inline void update(Control* control, Layout layout, char* items, size_t sta
     shared_publish(&control.updater, 0)  # pairs with shared_replace above
     if result != NULL:
         move_piece(old_values, result, size, False)
+
+
+def serves_windows():
+    """Whether other ranks may still send accesses to this one."""
+    return any([(<Window>window).service is not None for window in windows.values()])
