@@ -14,8 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from pyrte._engine import TypeMap
-    from pyrte.api.datatype import Datatype
+    from pyrte._engine import TypeHandle, TypeMap
 
 _NARROWER = {"MPI_LONG": 4, "MPI_UNSIGNED_LONG": 4, "MPI_WCHAR": 2}
 _X87 = os.uname().machine == "x86_64"
@@ -47,7 +46,7 @@ def convert(layout: TypeMap, source: Any, target: Any, outward: bool) -> int:
         raise MPIError(error_classes.ERR_CONVERSION, str(error)) from None
 
 
-def _items_in(datatype: Datatype, buffer: Any) -> int:
+def _items_in(datatype: TypeHandle, buffer: Any) -> int:
     return len(engine.buffer(buffer)) // datatype.extent if datatype.extent else 0
 
 
@@ -57,7 +56,7 @@ def _window(buffer: engine.buffer, position: int, size: int) -> engine.buffer:
     return buffer[position : position + size]
 
 
-def pack(datarep: str, datatype: Datatype, inbuf: Any, outbuf: Any, position: int) -> int:
+def pack(datarep: str, datatype: TypeHandle, inbuf: Any, outbuf: Any, position: int) -> int:
     items = _items_in(datatype, inbuf)
     target = _window(engine.buffer.frombuffer(outbuf), position, items * size_of(datarep, datatype._live()))
     native = bytearray(items * datatype.size)
@@ -66,7 +65,7 @@ def pack(datarep: str, datatype: Datatype, inbuf: Any, outbuf: Any, position: in
     return position + len(target)
 
 
-def unpack(datarep: str, datatype: Datatype, inbuf: Any, position: int, outbuf: Any) -> int:
+def unpack(datarep: str, datatype: TypeHandle, inbuf: Any, position: int, outbuf: Any) -> int:
     items = _items_in(datatype, outbuf)
     source = _window(engine.buffer(inbuf), position, items * size_of(datarep, datatype._live()))
     native = bytearray(items * datatype.size)

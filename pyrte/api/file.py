@@ -12,7 +12,7 @@ from pyrte.api.attributes import constant, state_of
 from pyrte.api.comm import Intracomm
 from pyrte.api.constants import MODE_RDONLY, SEEK_SET
 from pyrte.api.datatype import Datatype
-from pyrte.api.errhandler import ERRORS_ABORT, ERRORS_ARE_FATAL, ERRORS_RETURN, Errhandler, Guarded, Reaction
+from pyrte.api.errhandler import ERRORS_ABORT, ERRORS_ARE_FATAL, ERRORS_RETURN, Errhandler, HasErrhandler, Reaction
 from pyrte.api.group import Group
 from pyrte.api.info import INFO_NULL, Info
 from pyrte.api.named_types import BYTE
@@ -55,7 +55,7 @@ def _hints(info: Info) -> dict[str, str]:
     return dict(_expect(info, Info).items())
 
 
-class File(Handle, Guarded):
+class File(Handle, HasErrhandler):
     """A file that a group of ranks has open. Offsets count the etypes of this rank's view."""
 
     _kind = "File"

@@ -4,6 +4,8 @@
 cdef class Grid:
     cdef readonly list dims, periods
 
+    has_directions = True
+
     def __init__(self, list dims not None, list periods not None):
         self.dims, self.periods = dims, periods
 
@@ -37,6 +39,13 @@ cdef class Grid:
         if not 0 <= position + distance < size and not self.periods[axis]:
             return PROC_NULL
         return rank + ((position + distance) % size - position) * step
+
+    def sub(self, Members members not None, list keep not None):
+        """The members that differ from this rank only along the axes that are kept."""
+        cdef list ranks = [0]
+        for size, kept, own in zip(self.dims, keep, self.coords(members.rank)):
+            ranks = [rank * size + position for rank in ranks for position in (range(size) if kept else [own])]
+        return new_members([members.names[rank] for rank in ranks])
 
     def neighbours(self, int rank):
         ranks = [self.shift(rank, axis, distance) for axis in range(len(self.dims)) for distance in (-1, 1)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 
 from pyrte import error_classes as codes
-from pyrte.api.context import share
+from pyrte.api.exchanges import share
 from pyrte.api.op import MIN
 from pyrte.errors import MPIError
 

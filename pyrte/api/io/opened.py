@@ -9,8 +9,8 @@ from pyrte._fileio import NOWHERE, Aggregation, Descriptor
 from pyrte.api import constants
 from pyrte.api.comm import Intracomm
 from pyrte.api.constants import MODE_RDONLY, MODE_SEQUENTIAL, MODE_WRONLY, SEEK_CUR, SEEK_END, SEEK_SET
-from pyrte.api.context import share
 from pyrte.api.errhandler import ERRORS_RETURN, Reaction
+from pyrte.api.exchanges import share
 from pyrte.api.io import hints, storage
 from pyrte.api.io.access import Setting
 from pyrte.api.io.background import Worker

@@ -95,7 +95,9 @@ class FileState(OpenFile):
 
     # Blocking
 
-    def access_in_general(self, writing: bool, at_pointer: bool, offset: int, buf: Any, status: Status | None, together: bool) -> None:
+    def access_in_general(
+        self, writing: bool, at_pointer: bool, offset: int, buf: Any, status: Status | None, together: bool
+    ) -> None:
         call = self.collective if together else self.independent
         call(writing, "pointer" if at_pointer else "offset", offset, buf, status)
 
