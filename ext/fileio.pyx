@@ -1,5 +1,5 @@
 # cython: cdivision=True
-"""The loops of MPI-IO: over the pieces of a view, over the bytes that an aggregator holds, and over elements."""
+"""The compiled part of MPI-IO, below pyrte.api.io. A file names only what is in those included before it."""
 
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
@@ -11,13 +11,15 @@ from libc.string cimport memcpy, memset
 from posix.unistd cimport pread, pwrite
 
 import os
+from _thread import allocate_lock, start_new_thread
 
-from pyrte._engine import Request, Status, buffer, packed_items, unpack_items
+from pyrte._engine import Grequest, Request, Status, buffer, packed_items, unpack_items
 from pyrte.errors import MPIError
 
 include "fileio/system.pxi"
 include "fileio/view.pxi"
 include "fileio/block.pxi"
 include "fileio/aggregation.pxi"
+include "fileio/worker.pxi"
 include "fileio/descriptor.pxi"
 include "fileio/converter.pxi"

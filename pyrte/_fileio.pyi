@@ -1,9 +1,9 @@
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, final
 
 from typing_extensions import Self, disjoint_base
 
-from pyrte._engine import Status, TypeMap
+from pyrte._engine import Request, Status, TypeMap
 
 NOWHERE: int
 
@@ -27,6 +27,11 @@ class Aggregation:
     def __init__(self, jury: Any, plan: Any) -> None: ...
     def fail(self, failure: Exception) -> None: ...
 
+@final
+class Worker:
+    def start(self, task: Callable[[Exception | None], None], gate: Request | None = ...) -> Request: ...
+    def drain(self) -> None: ...
+
 @disjoint_base
 class Descriptor:
     fd: int
@@ -37,7 +42,10 @@ class Descriptor:
     plain_reads: bool
     plain_writes: bool
     aggregation: Aggregation | None
-    queued: list[Any]
+    @property
+    def independents(self) -> Worker: ...
+    @property
+    def collectives(self) -> Worker: ...
     def move(self, writing: bool, view: View, position: int, data: Any, together: bool = ...) -> int: ...
     def access(
         self, writing: bool, at_pointer: bool, offset: int, buf: Any, status: Status | None, together: bool = ...

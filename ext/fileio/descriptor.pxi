@@ -10,7 +10,10 @@ cdef class Descriptor:
     cdef public bint dirty  # it was written since the last Sync
     cdef public bint plain_reads, plain_writes  # they are allowed, and need no conversion and no lock
     cdef public Aggregation aggregation  # None if the ranks cannot access the file for each other
-    cdef public list queued  # the non-blocking collective calls that are not complete
+    cdef readonly Worker independents, collectives  # of the non-blocking calls
+
+    def __cinit__(self):
+        self.independents, self.collectives = Worker(), Worker()
 
     def move(self, bint writing, View view not None, int64_t position, data, bint together=False):
         """Returns the number of bytes, which is less only at the end of the file."""
@@ -34,7 +37,7 @@ cdef class Descriptor:
         cdef int64_t count, position = self.pointer
         cdef Memory memory = None
         if (self.plain_writes if writing else self.plain_reads) and (status is None or type(status) is Status) and (
-            not together or (self.aggregation is not None and not self.queued)
+            not together or (self.aggregation is not None and not self.collectives.tasks)
         ):
             try:
                 if not at_pointer:

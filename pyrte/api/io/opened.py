@@ -13,7 +13,6 @@ from pyrte.api.errhandler import ERRORS_RETURN, Reaction
 from pyrte.api.exchanges import share
 from pyrte.api.io import hints, storage
 from pyrte.api.io.access import Setting
-from pyrte.api.io.background import Worker
 from pyrte.api.io.failures import FAILURES, Jury, as_mpi_error, attempt
 from pyrte.api.io.shared import Shared
 from pyrte.api.named_types import BYTE
@@ -47,8 +46,6 @@ class OpenFile(Descriptor):
         self.context = parent.child(parent.next_id(), parent.local)
         self.context.reaction = ERRORS_RETURN._state
         self.jury = Jury(self.context.bare(), name)
-        self.independents, self.collectives = Worker(), Worker()
-        self.queued = self.collectives.tasks
         try:
             self._open(given)
         except BaseException:

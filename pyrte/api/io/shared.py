@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from _thread import allocate_lock
 
-from pyrte.api.constants import LOCK_EXCLUSIVE, LOCK_SHARED
+from pyrte.api.constants import LOCK_EXCLUSIVE, LOCK_SHARED, MODE_NOCHECK
 from pyrte.api.io.failures import words
 from pyrte.api.op import REPLACE, SUM
 from pyrte.api.window import Win
@@ -26,7 +26,7 @@ class Shared:
         """Collective. It cannot wait for the first use, because that may be one rank's Write_shared."""
         self._threads = allocate_lock()  # a window's lock is held by a process, not by a thread
         self._pointer = 0  # if there is no window
-        self._window: Any = None
+        self._window: Win | None = None
         if comm.size > 1:
             self._window = Win.Allocate(0 if comm.rank else 8, 8, comm=comm)
 
@@ -37,7 +37,7 @@ class Shared:
             if self._window is None:
                 found[0], self._pointer = self._pointer, operand + (self._pointer if op is SUM else 0)
             else:
-                self._window.Lock(0, LOCK_SHARED)
+                self._window.Lock(0, LOCK_SHARED, MODE_NOCHECK)  # the update is atomic by itself
                 try:
                     self._window.Fetch_and_op(given, found, 0, 0, op)
                 finally:

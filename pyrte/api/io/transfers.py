@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from pyrte._engine import Request, Status
-    from pyrte.api.io.background import Worker
+    from pyrte._engine import Communicator, Request, Status
+    from pyrte._fileio import Worker
     from pyrte.api.io.failures import Failure
 
 _WORTH_A_THREAD = 1 << 20
@@ -27,6 +27,7 @@ class FileState(OpenFile):
     """`start` is "offset", "pointer", "shared" or "ordered". `offset` counts only for the first."""
 
     _split: tuple[tuple[bool, str], int] | None = None  # the split collective that has begun, and its count
+    _gates: Communicator | None = None  # on which non-blocking collectives learn that all ranks have made them
 
     def _prepare(self, writing: bool, start: str, offset: int, buf: Any) -> Access:
         access = Access(self.setting, writing, buf)
@@ -155,15 +156,18 @@ class FileState(OpenFile):
             assert isinstance(access, Access)
             return access.finish(moved)
 
-        return self._request(self.collectives if self.jury.size > 1 else None, work)
+        if self.jury.size == 1:
+            return self._request(None, work)
+        self._gates = self._gates or self.context.private()
+        return self._request(self.collectives, work, self._gates.Ibarrier())
 
-    def _request(self, worker: Worker | None, work: Callable[[], int]) -> Request:
+    def _request(self, worker: Worker | None, work: Callable[[], int], gate: Request | None = None) -> Request:
         pending: list[Callable[[], int]] = [work]  # emptied, so that the request does not keep the buffer locked
         outcome: list[int | BaseException] = []
 
-        def task() -> None:
+        def task(failure: Exception | None) -> None:
             try:
-                outcome.append(pending.pop()())
+                outcome.append(pending.pop()() if failure is None else failure)
             except BaseException as error:  # it belongs to whoever waits for the request
                 if worker is None and not isinstance(error, FAILURES):
                     raise
@@ -179,5 +183,5 @@ class FileState(OpenFile):
             raise result
 
         if worker is None:
-            task()
-        return engine.request_after(None if worker is None else worker.start(task), query)
+            task(None)
+        return engine.request_after(None if worker is None else worker.start(task, gate), query)
