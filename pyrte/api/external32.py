@@ -6,7 +6,6 @@ import os
 
 from pyrte import _engine as engine
 from pyrte import error_classes
-from pyrte._fileio import Converter
 from pyrte.api.arguments import text
 from pyrte.errors import MPIError
 
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from pyrte._engine import TypeHandle, TypeMap
+    from pyrte._fileio import Converter
 
 _NARROWER = {"MPI_LONG": 4, "MPI_UNSIGNED_LONG": 4, "MPI_WCHAR": 2}
 _X87 = os.uname().machine == "x86_64"
@@ -27,7 +27,7 @@ def width_of(element: TypeMap) -> int:
 def size_of(datarep: str, layout: TypeMap) -> int:
     if text(datarep) != "external32":
         raise MPIError(error_classes.ERR_UNSUPPORTED_DATAREP, f'expected "external32", found "{datarep}"')
-    period = Converter(period_of(layout).signature(), _NARROWER, _X87)
+    period = _converter(layout)
     return layout.size and layout.size // period.native_size * period.portable_size
 
 
@@ -38,10 +38,16 @@ def period_of(layout: TypeMap) -> TypeMap:
     return layout
 
 
+def _converter(layout: TypeMap) -> Converter:
+    from pyrte._fileio import Converter  # not at the start of every job
+
+    return Converter(period_of(layout).signature(), _NARROWER, _X87)
+
+
 def convert(layout: TypeMap, source: Any, target: Any, outward: bool) -> int:
     """From packed items to their portable form, or back. Returns the number of bytes that were made."""
     try:
-        return Converter(period_of(layout).signature(), _NARROWER, _X87).convert(source, target, outward)
+        return _converter(layout).convert(source, target, outward)
     except OverflowError as error:
         raise MPIError(error_classes.ERR_CONVERSION, str(error)) from None
 

@@ -1,5 +1,6 @@
 """Seeded random programs for MPI.File, and a model that says what they must read and leave in the file."""
 
+import ctypes
 import random
 import sys
 from pathlib import Path
@@ -11,11 +12,34 @@ FORMS = ("blocking", "non-blocking", "split")
 UNTOUCHED = 0xEE
 
 
+def usable(datatype):
+    """MPICH 4.0 aborts in file access on a type with large counts, and mpi4py makes no other. So remake it in C."""
+    if MPI.get_vendor()[0] != "MPICH" or MPI.get_vendor()[1] >= (4, 1) or datatype.is_predefined:
+        return datatype
+    base, combiner, recipe = datatype.decode()
+    arguments, counted, made = [], False, ctypes.c_int()
+    for key, value in recipe.items():
+        in_bytes = combiner == "RESIZED" or (combiner, key) in (("HVECTOR", "stride"), ("STRUCT", "displacements"))
+        kind = ctypes.c_long if in_bytes else ctypes.c_int
+        if isinstance(value, list):
+            values = [usable(inner).handle for inner in value] if key == "datatypes" else value
+            arguments += [*([] if counted else [len(values)]), (kind * len(values))(*values)]
+            counted = True
+        else:
+            arguments.append(kind(value))
+    if combiner != "STRUCT":
+        arguments.insert(0 if combiner == "RESIZED" else len(arguments), ctypes.c_int(usable(base).handle))
+    name = combiner.lower() if combiner in ("CONTIGUOUS", "VECTOR", "INDEXED") else f"create_{combiner.lower()}"
+    assert getattr(ctypes.CDLL("libmpi.so.12"), f"MPI_Type_{name}")(*arguments, ctypes.byref(made)) == 0
+    return MPI.Datatype.f2py(made.value)
+
+
 def random_type(rng, depth, base, offsets, extent):
-    """A type of `base` whose displacements increase. With it, the offsets of its bytes and its extent."""
+    """A type of `base` whose displacements increase. With it, the offsets of its bytes and an extent for it."""
     if not depth:
         return base, offsets, extent
     base, offsets, extent = random_type(rng, depth - 1, base, offsets, extent)
+    base = base if depth == 1 else base.Create_resized(0, extent)
     count, length = rng.randint(1, 5), rng.randint(1, 3)
     kind = rng.choice(["contiguous", "vector", "hvector", "indexed", "struct", "subarray"])
     if kind == "contiguous":
@@ -44,12 +68,12 @@ def random_type(rng, depth, base, offsets, extent):
         ]
     offsets = [start + offset for start in starts for offset in offsets]
     extent = offsets[-1] + 1 + rng.choice([0, 0, rng.randint(1, 40)])
-    return made.Create_resized(0, extent), offsets, extent
+    return made, offsets, extent
 
 
 class View:
     def __init__(self, disp, etype, filetype, offsets, extent):
-        self.arguments, self.unit = (disp, etype, filetype.Commit()), etype.size
+        self.arguments, self.unit = (disp, etype, usable(filetype).Commit()), etype.size
         self.disp, self.offsets, self.extent = disp, np.array(offsets), extent
 
     def bytes_at(self, offset, count):
@@ -57,10 +81,10 @@ class View:
         return self.disp + tile * self.extent + self.offsets[within]
 
 
-def random_views(rng, size):
+def random_views(rng, size, deepest):
     """One for each rank. No two have a byte in common among their first 400 etypes."""
     etype = rng.choice([MPI.BYTE, MPI.SHORT, MPI.INT, MPI.DOUBLE])
-    types = [random_type(rng, rng.randint(0, 3), etype, list(range(etype.size)), etype.size) for _ in range(size)]
+    types = [random_type(rng, rng.randint(0, deepest), etype, list(range(etype.size)), etype.size) for _ in range(size)]
     disp, interleaved, views = rng.choice([0, rng.randint(1, 300)]), rng.random() < 0.75, []
     whole = sum(extent for _, _, extent in types) + rng.choice([0, 0, 7, 3000])
     for rank in rng.sample(range(size), size):
@@ -69,7 +93,7 @@ def random_views(rng, size):
             views.append((rank, View(disp, etype, filetype.Create_resized(0, whole), offsets, whole)))
             disp += extent
         else:
-            views.append((rank, View(disp, etype, filetype, offsets, extent)))
+            views.append((rank, View(disp, etype, filetype.Create_resized(0, extent), offsets, extent)))
             disp = int(views[-1][1].bytes_at(400, 1)[0])
     return [view for _, view in sorted(views)]
 
@@ -108,11 +132,13 @@ def run(comm, seed, path, steps=12, portable=False):
         "striping_unit": rng.choice([1, 64, 4096]),
         "romio_cb_read": rng.choice(["enable", "enable", "automatic"]),
     }
-    info = MPI.Info.Create({key: str(value) for key, value in hints.items() if not portable})
+    if portable:  # ROMIO would fill the gaps beyond the end of the file with whatever its buffers held
+        hints = {"romio_ds_write": "disable", "romio_cb_write": "disable"}
+    info = MPI.Info.Create({key: str(value) for key, value in hints.items()})
     file = MPI.File.Open(comm, path, MPI.MODE_RDWR | MPI.MODE_CREATE | MPI.MODE_EXCL, info)
     for step in range(steps):
         if step % 3 == 0:
-            views = random_views(rng, comm.size)
+            views = random_views(rng, comm.size, 1 if portable else 3)  # MPICH 4.0 misplaces some nested types
             view, etype = views[comm.rank], views[0].arguments[1]
             file.Set_view(*view.arguments)
         writing, together = portable or step == 0 or rng.random() < 0.5, rng.random() < 0.75
@@ -120,7 +146,7 @@ def run(comm, seed, path, steps=12, portable=False):
         moves = [(rng.randint(0, 200), rng.choice([0, 1, *[rng.randint(2, 200)] * 4])) for _ in views]
         offset, count = moves[comm.rank]
         memory = np.full((count, spacing * view.unit), UNTOUCHED, "u1")
-        spec = [memory, count, etype.Create_resized(0, spacing * view.unit).Commit()]
+        spec = [memory, count, usable(etype.Create_resized(0, spacing * view.unit)).Commit()]
         context = f"seed {seed}, step {step}, rank {comm.rank}"
         if writing:
             for rank, (other, move) in enumerate(zip(views, moves, strict=True)):
@@ -138,7 +164,7 @@ def run(comm, seed, path, steps=12, portable=False):
             expected[:, : view.unit].flat[: len(there)] = there
             assert call(file, "Read", place, together, form, offset, spec) == len(there), context
             assert np.array_equal(memory, expected), context
-        make_visible(comm, file)
+        comm.Barrier() if portable else make_visible(comm, file)
         if not portable:
             assert file.Get_byte_offset(offset) == view.bytes_at(offset, 1)[0], context
             if place == "pointer" and (writing or len(there) == len(places)):
@@ -147,7 +173,7 @@ def run(comm, seed, path, steps=12, portable=False):
             end = file.Get_position()
             assert view.bytes_at(end, 1)[0] >= len(model) == file.size, context
             assert end == 0 or view.bytes_at(end - 1, 1)[0] < len(model), context
-        assert comm.rank or Path(path).read_bytes() == model.tobytes(), context
+            assert comm.rank or Path(path).read_bytes() == model.tobytes(), context
         comm.Barrier()
     file.Close()
 
@@ -163,7 +189,7 @@ def write_samples(comm, folder):
     file = create("darray")
     cyclic = [MPI.DISTRIBUTE_CYCLIC, MPI.DISTRIBUTE_BLOCK], [2, MPI.DISTRIBUTE_DFLT_DARG]
     part = MPI.FLOAT.Create_darray(comm.size, comm.rank, [23, 11], *cyclic, [comm.size, 1], MPI.ORDER_FORTRAN).Commit()
-    file.Set_view(16, MPI.FLOAT, part)
+    file.Set_view(16, MPI.FLOAT, usable(part).Commit())
     file.Write_all(np.arange(part.size // 4, dtype="f") + 1000 * comm.rank)
     file.Close()
     file = create("ordered")

@@ -356,5 +356,5 @@ def test_files_across_nodes(lab, cluster):
 
 
 def test_importing_mpi_loads_none_of_it(lab):
-    code = "import sys; from mpi4py import MPI; print([name for name in sys.modules if 'fileio' in name or 'api.io' in name])"
+    code = "import sys; from mpi4py import MPI; print([n for n in sys.modules if 'fileio' in n or 'api.io' in n])"
     assert lab.run(1, "-c", code) == "[]\n"

@@ -55,7 +55,7 @@ def open_first(path: str, amode: int, permissions: int) -> int:
 
 
 def open_again(path: str, amode: int) -> int:
-    """For the others. If they created it too, a folder that is not shared would hold a part of the file on each node."""
+    """For the others. If they created it too, a folder that is not shared would get a part of it on each node."""
     flags = _ACCESS[amode & sum(_ACCESS)]
     try:
         return os.open(path, flags)
