@@ -71,7 +71,6 @@ cdef class Converter:
 
     cdef Field* fields
     cdef int64_t field_count
-    cdef readonly int64_t native_size, portable_size  # of the signature
 
     def __cinit__(self, signature, dict narrower not None, bint x87):
         """`narrower` gives the portable sizes of the integers that have another, by name."""
@@ -89,9 +88,7 @@ cdef class Converter:
             else:
                 field.form = X87 if x87 and field.native == 16 else REVERSED
             self.fields[self.field_count] = field
-            self.field_count += 1
-            self.native_size += field.native * field.count
-            self.portable_size += field.portable * field.count
+            self.field_count += field.count > 0
 
     def __dealloc__(self):
         free(self.fields)
@@ -103,7 +100,7 @@ cdef class Converter:
         cdef uint8_t* old
         cdef uint8_t* new
         cdef Field* field
-        while self.native_size:
+        while self.field_count:
             field, old, new = self.fields + index, <uint8_t*>given.address + taken, <uint8_t*>made.address + done
             width, new_width = (field.native, field.portable) if outward else (field.portable, field.native)
             count = wanted = field.count if self.field_count > 1 else given.size + 1

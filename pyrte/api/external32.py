@@ -11,10 +11,10 @@ from pyrte.errors import MPIError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from pyrte._engine import TypeHandle, TypeMap
-    from pyrte._fileio import Converter
 
 _NARROWER = {"MPI_LONG": 4, "MPI_UNSIGNED_LONG": 4, "MPI_WCHAR": 2}
 _X87 = os.uname().machine == "x86_64"
@@ -27,8 +27,13 @@ def width_of(element: TypeMap) -> int:
 def size_of(datarep: str, layout: TypeMap) -> int:
     if text(datarep) != "external32":
         raise MPIError(error_classes.ERR_UNSUPPORTED_DATAREP, f'expected "external32", found "{datarep}"')
-    period = _converter(layout)
-    return layout.size and layout.size // period.native_size * period.portable_size
+    return size_with(width_of, layout)
+
+
+def size_with(width: Callable[[TypeMap], int], layout: TypeMap) -> int:
+    period = period_of(layout)
+    size = sum(width(element) * count for element, count in period.signature())
+    return layout.size and layout.size // period.size * size
 
 
 def period_of(layout: TypeMap) -> TypeMap:
@@ -38,16 +43,12 @@ def period_of(layout: TypeMap) -> TypeMap:
     return layout
 
 
-def _converter(layout: TypeMap) -> Converter:
-    from pyrte._fileio import Converter  # not at the start of every job
-
-    return Converter(period_of(layout).signature(), _NARROWER, _X87)
-
-
 def convert(layout: TypeMap, source: Any, target: Any, outward: bool) -> int:
     """From packed items to their portable form, or back. Returns the number of bytes that were made."""
+    from pyrte._fileio import Converter  # not at the start of every job
+
     try:
-        return _converter(layout).convert(source, target, outward)
+        return Converter(period_of(layout).signature(), _NARROWER, _X87).convert(source, target, outward)
     except OverflowError as error:
         raise MPIError(error_classes.ERR_CONVERSION, str(error)) from None
 

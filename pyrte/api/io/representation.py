@@ -21,7 +21,7 @@ class Representation:
         return external32.width_of(element)
 
     def size_of(self, layout: TypeMap) -> int:
-        return external32.size_of("external32", layout)
+        return external32.size_with(self.width_of, layout)
 
     def convert(self, layout: TypeMap, source: Any, target: Any, outward: bool) -> int:
         """From packed items to the file's form, or back. Returns the number of bytes that were made."""
@@ -61,11 +61,6 @@ class Registered(Representation):
         if width < 1:
             raise MPIError(codes.ERR_CONVERSION, f"expected a positive extent for {element}, found {width}")
         return width
-
-    def size_of(self, layout: TypeMap) -> int:
-        period = external32.period_of(layout)
-        size = sum(self.width_of(element) * count for element, count in period.signature())
-        return layout.size and layout.size // period.size * size
 
     def convert(self, layout: TypeMap, source: Any, target: Any, outward: bool) -> int:
         items, stored = (buffer(source), buffer(target)) if outward else (buffer(target), buffer(source))
