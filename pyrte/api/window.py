@@ -76,9 +76,6 @@ class Win(engine.WindowHandle, Attributed, HasErrhandler):
     def tomemory(self) -> engine.buffer:
         return self.Shared_query(self.group_rank)[0]
 
-    def __buffer__(self, flags: int) -> memoryview:
-        return self.tomemory().cast("B")
-
     def Get_attr(self, keyval: int) -> Any:
         keyval = integer(keyval)
         memory, unit = self.Shared_query(self.group_rank)

@@ -54,7 +54,8 @@ cdef object callback(function, tuple args, dict kwargs):
         try:
             function(*first, *args, **kwargs)
         except Exception as error:
-            sys.excepthook(type(error), error, error.__traceback__)
+            import traceback
+            traceback.print_exc()
             raise MPIError(error.error_code if isinstance(error, MPIError) else errors.ERR_OTHER,
                            f"a generalised request's callback raised {error!r}") from error
     return None if function is None else call

@@ -40,12 +40,11 @@ cdef class Partitions(Operation):
     cdef Py_ssize_t settled  # all before this one are
 
     cdef int run(self) except -1:
-        cdef Operation awaited_part = self.awaited()
-        if self.parts is None and awaited_part.done and not awaited_part.error:
+        if self.parts is None and self.plan.greeting.done and not self.plan.greeting.error:
             self.begin()
         while self.parts is not None and self.settled < len(self.parts) and self.settle(self.settled):
             self.settled += 1
-        awaited_part = self.awaited()
+        cdef Operation awaited_part = self.awaited()
         if self.parts is not None and self.settled == len(self.parts):
             self.finish(0, None)
         elif awaited_part is not None and awaited_part.error:
@@ -62,7 +61,8 @@ cdef class Partitions(Operation):
     cdef Operation awaited(self):
         if self.parts is None:
             return self.plan.greeting
-        return self.parts[self.settled] if self.settled < len(self.parts) else None
+        part = self.parts[self.settled] if self.settled < len(self.parts) else None
+        return part if isinstance(part, Operation) else None
 
     cdef int begin(self) except -1:
         cdef Partitioned plan = self.plan
@@ -130,7 +130,8 @@ cdef class Partitions(Operation):
         peer = self.context.remote.peer(self.rank)
         if self.awaited() is None:
             return f"sending to {peer} with tag {self.tag}, but partition {self.settled} is not ready"
-        return f"{'sending partitions to' if self.plan.sends else 'receiving partitions from'} {peer} with tag {self.tag}"
+        doing = "sending partitions to" if self.plan.sends else "receiving partitions from"
+        return f"{doing} {peer} with tag {self.tag}"
 
 
 cdef Partitions partitions_of(Request request, bint sends):

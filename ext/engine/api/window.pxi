@@ -100,6 +100,10 @@ cdef class WindowHandle(Handle):
             raise MPIError(errors.ERR_WIN, "the Win is null or freed")
         return <Window>self._state
 
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        cdef Data memory = self.window().memory
+        PyBuffer_FillInfo(view, memory, memory.address, memory.size, False, flags)
+
     def Put(self, origin, int target_rank, target=None):
         access_window(self.window(), PUT, origin, None, target_rank, target, None)
 
