@@ -11,8 +11,10 @@ if os.environ.get("BENCHMARK_REFUSE_PEERS"):
     ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE: process_vm_readv now fails, as between containers
 
 import cases
+import mpi4_cases
 from mpi4py import MPI
 
+CASES = vars(cases) | vars(mpi4_cases)
 BATCH_SECONDS = 0.015
 BATCHES = 5
 PROBE_TRIPS = 1500
@@ -95,7 +97,7 @@ def main(probe_file, rows, role="alone"):
         elif case == "spawning":
             samples = spawning(comm, argument)
         else:
-            run = cases.ping_pong(size=argument, **other) if other else getattr(cases, case)(comm, argument)
+            run = cases.ping_pong(size=argument, **other) if other else CASES[case](comm, argument)
             samples = time_batches(comm, run, probe)
         for sample in samples:
             if first:

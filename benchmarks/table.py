@@ -62,6 +62,19 @@ ROWS = [
     Row("Split", "split", None, 1),
     Row("Group.Incl", "subgroup", None, 1),
     *sized("Lock, Put and Unlock", "locked_put", {100: 1}),
+    Row("Fetch_and_op and Flush", "fetch_and_op", "Allocate", 3),
+    *(
+        Row(f"Win.{flavour}: {name} {size(count)}", "window_access", (flavour, name, count), 1)
+        for flavour in ("Allocate", "Create")
+        for name in ("Put", "Get", "Accumulate")
+        for count in (8, 20_000, 4_000_000)
+    ),
+    *sized("Neighbor_alltoall", "neighbour_alltoall", {8: 1.5, 4000: 1.5, 40_000: 1.5}),
+    *(
+        Row(f"{name}_init {size(count)}", "persistent", (name, count), 1.5)
+        for name in ("Allreduce", "Alltoall", "Neighbor_alltoall")
+        for count in (8, 20_000)
+    ),
     Row("4000 unmatched messages", "deep_queue", 4000, 1),
     Row("Send/Recv in 4 threads", "threads", 4, 1, per=8),
     Row("CPU while waiting 1 s", "waiting", None, 50),
@@ -75,6 +88,11 @@ ROWS = [
     *sized("TCP: Send/Recv", "ping_pong", dict.fromkeys((8, 10_000, 100_000, 1_000_000, 32_000_000), 1), "tcp", 2),
     *sized("TCP: Isend/Irecv rate", "message_rate", {8: 2}, "tcp", 64),
     *objects("TCP: send/recv", "object_ping_pong", {"array 800 B": 2, "array 24 MB": 2}, "tcp", 2),
+    *(
+        Row(f"TCP: {name} {size(count)}", "window_access", ("Allocate", name, count), 1, "tcp")
+        for name in ("Put", "Get", "Accumulate")
+        for count in (8, 1_000_000)
+    ),
     *sized(
         "no process_vm_readv: Send/Recv", "ping_pong", dict.fromkeys((300_000, 4_000_000, 32_000_000), 1), "refused", 2
     ),

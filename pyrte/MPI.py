@@ -12,8 +12,11 @@ from pyrte._engine import (
     ROOT,
     UNDEFINED,
     Alloc_mem,
+    BottomType,
+    BufferAutomaticType,
     Free_mem,
     Grequest,
+    InPlaceType,
     Message,
     Pickle,
     Prequest,
@@ -49,6 +52,9 @@ from pyrte.api.environment import (
     Detach_buffer,
     Finalize,
     Flush_buffer,
+    Get_abi_fortran_info,
+    Get_abi_info,
+    Get_abi_version,
     Get_address,
     Get_hw_resource_info,
     Get_library_version,
@@ -113,7 +119,6 @@ from pyrte.error_classes import *
 from pyrte.errors import MPIError as Exception
 
 memory = buffer
-BottomType = InPlaceType = BufferAutomaticType = _engine.Marker
 REQUEST_NULL = _constant(Request, "REQUEST_NULL")
 MESSAGE_NULL = _constant(Message, "MESSAGE_NULL")
 MESSAGE_NO_PROC = _constant(Message, "MESSAGE_NO_PROC", _engine.NO_PROC_STATE)

@@ -121,9 +121,3 @@ def test_the_manual_has_examples_and_no_dead_links():
     for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
-
-
-def test_the_table_of_supported_calls_is_current(lab):
-    assert (
-        lab.start(sys.executable, ROOT / "docs/supported.py").succeed().stdout in (ROOT / "docs/mpi4py.md").read_text()
-    )

@@ -96,6 +96,19 @@ def Get_version() -> tuple[int, int]:
     return constants.VERSION, constants.SUBVERSION
 
 
+def Get_abi_version() -> tuple[int, int]:
+    """MPI's way to say that there is no standard binary interface."""
+    return -1, -1
+
+
+def Get_abi_info() -> Info:
+    return Info.Create({f"mpi_{name}_size": "8" for name in ("aint", "count", "offset")})
+
+
+def Get_abi_fortran_info() -> Info:
+    return INFO_NULL
+
+
 def Get_library_version() -> str:
     return f"pyrte {VERSION}"
 

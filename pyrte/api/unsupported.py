@@ -12,9 +12,6 @@ C_HANDLES = "a handle for a C or Fortran MPI library, which cannot talk to pyrte
 # what it is -> class ("" for the module) -> names
 MISSING: dict[str, dict[str, list[str]]] = {
     "fault tolerance (ULFM)": {"Comm": "Revoke Get_failed Ack_failed Agree Iagree Shrink Ishrink".split()},
-    "part of MPI 5's binary interface": {
-        "": ["Get_abi_version", "Get_abi_info", "Get_abi_fortran_info"],
-    },
     C_HANDLES: {"": ["_addressof", "_handleof", "_sizeof"]},
 }
 

@@ -73,9 +73,15 @@ class WinState(CommState, engine.Window):
         self._open(parent, *self._shared_part(self.rank), unit, offset, 0, True)
 
     def _open(
-        self, parent: CommState, control: engine.buffer, memory: engine.buffer | None, unit: int, offset: int, node: int,
+        self,
+        parent: CommState,
+        control: engine.buffer,
+        memory: engine.buffer | None,
+        unit: int,
+        offset: int,
+        node: int,
         mapped: bool,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.own = self.own if memory is None else memory
         failed = engine.open_window(self, control, memory, unit, offset, node, mapped)
         if failed is not None:

@@ -20,7 +20,6 @@ ALSO_ACCEPTED = [
 ]
 # What is not built takes any arguments, or is not there at all.
 UNBUILT = {name for owners in MISSING.values() for names in owners.values() for name in names}
-UNBUILT |= {"Pready", "Pready_range", "Pready_list", "Parrived"}
 
 
 def outcomes_with(lab, *launcher, env=()):

@@ -110,8 +110,7 @@ def test_an_extension_that_calls_a_c_mpi_is_refused(lab, c_mpi):
 
 def test_what_is_not_built_says_so():
     for call, name in (
-        (lambda: MPI.File.Open(MPI.COMM_SELF, "x"), "File.Open"),
-        (MPI.COMM_SELF.Barrier_init, "Comm.Barrier_init"),
+        (MPI.COMM_SELF.Revoke, "Comm.Revoke"),
         (lambda: MPI._addressof(MPI.COMM_SELF), "C or Fortran MPI"),
     ):
         with pytest.raises(NotImplementedError, match=name):

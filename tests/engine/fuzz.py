@@ -18,6 +18,7 @@ from pyrte.rank import runtime
 
 CHANNEL = 4096
 SIZES = (0, 1, 8, 100, 5000, 70_000, 2**24 - 1, 2**48, 2**63, 2**64 - 1)
+WINDOWS = []
 
 
 def damage(draw, data):
@@ -27,7 +28,24 @@ def damage(draw, data):
     return bytes(data)
 
 
+def window_frame(draw):
+    """A datatype, an access, a reply or a request for a lock, for one of this rank's windows."""
+    kind, window = draw.choice((12, 13, 13, 13, 14, 15, 16, 17)), draw.choice(WINDOWS)._state.id
+    number = lambda: draw.choice((0, 1, 1, 2, 8, 8, 16, 100, -8, 4000) if draw.random() < 0.95 else SIZES) % 2**64  # noqa: E731
+    payload = draw.randbytes(draw.choice((0, 0, 8, 16, 100, 5000)))
+    if kind == 12:
+        payload = b"".join(struct.pack("<Q", number()) for _ in range(3 + 5 * draw.choice((1, 1, 2))))
+    op = draw.choice((13, 14, draw.randrange(16)))
+    signature = (
+        draw.randrange(6) << 29 | draw.randrange(2) << 28 | op << 24 | draw.choice((4, 8, 13, draw.randrange(30)))
+    )
+    header = struct.pack("<QQII", window, number() * (kind > 12), kind << 24 | len(payload), signature)
+    return damage(draw, header + payload) if draw.random() < 0.3 else header + payload
+
+
 def frame(draw, ids):
+    if draw.random() < 0.5:
+        return window_frame(draw)
     kind, value = draw.randrange(1, 13), draw.choice((0, 0, 0, 1, 5000, *SIZES))
     payload = draw.randbytes(draw.choice(SIZES[:6]))
     if kind in (2, 4, 5):  # a description of memory
@@ -96,10 +114,13 @@ def main(rounds=20_000, seed=0):
         [1j, np.bool_(1), np.float32(2), bytearray(3), {"é": list(range(300))}],
     ]
     samples = [wire_form(value) for value in values]
+    guarded = bytearray(12_000)
+    WINDOWS[:] = MPI.Win.Create(memoryview(guarded)[4000:8000]), MPI.Win.Create_dynamic()
     for number in range(rounds):
         fuzz_frames(draw, number)
         for _ in range(20):
             fuzz_pickles(draw, samples)
+    assert any(guarded[4000:8000]) and not any(guarded[:4000] + guarded[8000:])
     print(f"survived {rounds} rounds")
 
 

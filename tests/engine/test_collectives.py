@@ -206,7 +206,7 @@ def test_one_array_per_node(comm):
     window.Get([copy, 2, MPI.LONG], 0, (1, 1, MPI.LONG.Create_vector(2, 1, 2).Commit()))
     assert copy.tolist() == [-1, -3, -2, -3]
     for start in (-1, 997, 1001):
-        with pytest.raises(ValueError, match="window of 8000 bytes"):
+        with pytest.raises(MPI.Exception, match="window of 8000 bytes"):
             window.Put(copy, 0, start)
     window.Free()
 

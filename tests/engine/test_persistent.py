@@ -75,9 +75,13 @@ def test_between_two_groups(comm):
 @on_ranks(2, transports=("sm", "tcp"))
 def test_a_partition_arrives_before_the_others_are_ready(comm):
     spaced = MPI.LONG.Create_resized(0, 16).Commit()
-    for count, (datatype, step) in ((count, kind) for count in (12, 1_200_000) for kind in ((MPI.LONG, 1), (spaced, 2))):
+    for count, (datatype, step) in (
+        (count, kind) for count in (12, 1_200_000) for kind in ((MPI.LONG, 1), (spaced, 2))
+    ):
         data = np.zeros(count * step, int)
-        request = comm.Precv_init([data, datatype], 3, 0, 7) if comm.rank else comm.Psend_init([data, datatype], 6, 1, 7)
+        request = (
+            comm.Precv_init([data, datatype], 3, 0, 7) if comm.rank else comm.Psend_init([data, datatype], 6, 1, 7)
+        )
         thirds = data[::step].reshape(3, -1)
         for turn in range(1, 3):
             request.Start()

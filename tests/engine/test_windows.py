@@ -1,5 +1,6 @@
 """One-sided communication: against a model, between transports, and when a program or a rank goes wrong."""
 
+import functools
 import os
 import random
 import signal
@@ -225,7 +226,7 @@ def test_an_access_outside_the_window_or_an_epoch_writes_nothing(comm):
                             call(data, rank, (displacement(rank, index), *shape))
                         finally:
                             window.Unlock(rank)
-        for call in (lambda: window.Unlock(0), window.Unlock_all, window.Complete, window.Wait):
+        for call in (functools.partial(window.Unlock, 0), window.Unlock_all, window.Complete, window.Wait):
             with raises(MPI.ERR_RMA_SYNC):
                 call()
         window.Fence()

@@ -244,7 +244,8 @@ cdef class Communicator(PointToPoint):
 
     def alltoall(self, sendobj):
         cdef Schedule s = self.blocking()
-        cdef list outgoing = pickled_for_each(s.context.remote.size, sendobj), incoming = awaited_from_each(len(outgoing))
+        cdef list outgoing = pickled_for_each(s.context.remote.size, sendobj)
+        cdef list incoming = awaited_from_each(len(outgoing))
         s.open(ALLTOALL | OF_OBJECTS)
         run_exchange(s, outgoing, incoming)
         s.finish()

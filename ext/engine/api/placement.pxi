@@ -25,11 +25,11 @@ def arrange_grid(Grid grid not None, dict by_node):
     cdef list order = [0] * size, unchanged = list(range(size))
     cdef dict places = {rank: place for place, ranks in nodes for rank in ranks}
     cdef list cells = [(cell, grid.coords(cell)) for cell in range(size)]
-    divide(grid, cells, sorted([node for node in nodes if node[1]], key=place_as_text), order)
+    divide(grid, cells, sorted([node for node in nodes if node[1]], key=lambda node: place_as_text(node)), order)
     return order if crossings(grid, order, places) < crossings(grid, unchanged, places) else unchanged
 
 
-def place_as_text(node):
+cdef list place_as_text(node):
     return [str(level) for level in node[0]]
 
 
@@ -64,7 +64,8 @@ cdef int divide(Grid grid, list cells, list nodes, list order) except -1:
             if nodes[index][0][:depth] != nodes[index - 1][0][:depth]:
                 # A cut through a ring crosses it twice. One that is not flat is longer, and leaves awkward shapes.
                 edges = <double>total / extent * (2 if grid.periods[axis] and extent == grid.dims[axis] else 1)
-                cuts.append((edges * (2 if count * extent % total else 1) / min(count, total - count), axis, index, count))
+                edges *= 2 if count * extent % total else 1
+                cuts.append((edges / min(count, total - count), axis, index, count))
     _, axis, index, count = min(cuts)
     cells = [cell for _, cell in sorted([(cell[1][axis], cell) for cell in cells])]
     divide(grid, cells[:count], nodes[:index], order)

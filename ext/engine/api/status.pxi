@@ -7,6 +7,7 @@ cdef class Status:
     cdef public int source, tag, error
     cdef public bint cancelled
     cdef public int64_t count  # bytes
+    cdef object __weakref__
 
     def __cinit__(self, Status status=None, *args, **kwargs):
         self.source, self.tag = ANY_SOURCE, ANY_TAG
@@ -93,7 +94,7 @@ cdef inline int report_status(Status status, Operation operation) except -1:
         return 0
     if operation is not None and type(operation) is Exchange:
         operation = (<Exchange>operation).receive
-    if operation is not None and (type(operation) is Receive or type(operation) is Partitions) and not operation.cancelled:
+    if (type(operation) is Receive or type(operation) is Partitions) and not operation.cancelled:
         set_status(status, operation.rank, operation.tag, operation.size)
     else:
         set_status(status, ANY_SOURCE, ANY_TAG, 0)

@@ -48,7 +48,7 @@ cdef inline Py_ssize_t items_in_buffer(Buffer data) noexcept:
 
 cdef inline int operation_code(Window window, op, Layout layout, Layout origin) except -1:
     cdef int code = operator_of(op, False).code
-    if code < OP_REPLACE and layout.size and not (is_defined(code, layout.element) and layout.element == origin.element):
+    if code < OP_REPLACE and layout.size and (layout.element != origin.element or not is_defined(code, layout.element)):
         if code == OP_USER or layout.element == origin.element:
             raise window.error(errors.ERR_OP, f"a window cannot accumulate {layout} with {OP_NAMES[code]}")
         raise window.error(errors.ERR_TYPE, f"cannot accumulate {origin} into {layout}")

@@ -62,7 +62,7 @@ cdef class Buffer(Data):
             if typed:
                 self.layout = layout_of_format(self.view.format, self.view.itemsize)
         elif hasattr(obj, "__dlpack__") or hasattr(obj, "__cuda_array_interface__"):
-            code = view_tensor(self, obj) if hasattr(obj, "__dlpack__") else view_cuda_array(self, obj, writable)
+            code = (view_tensor if hasattr(obj, "__dlpack__") else view_cuda_array)(self, obj, writable)
             if typed:
                 self.layout = layout_of_code(code)
         else:
@@ -206,6 +206,14 @@ cdef inline bint is_number(obj) except -1:
     return PyIndex_Check(obj) and not getattr(obj, "ndim", 0)
 
 
+cdef inline object whole_number(number):
+    """Programs for older versions of mpi4py give counts as the floats of np.zeros(size)."""
+    whole = integer(number)
+    if whole is not number and whole != number:
+        raise TypeError(f"expected a whole number as a count or displacement, found {number}")
+    return whole
+
+
 cdef list parse_blocks(spec, bint writable, Py_ssize_t blocks):
     """One Buffer per rank, from the spec of a v-form collective."""
     cdef PyObject* given_counts
@@ -223,9 +231,9 @@ cdef list parse_blocks(spec, bint writable, Py_ssize_t blocks):
     elif displacements is not None:
         displacements = per_rank(displacements, blocks, "displacements")
     for i in range(blocks):
-        count = integer(counts[i])  # programs for older versions of mpi4py give the floats of np.zeros(size)
+        count = whole_number(counts[i])
         if displacements is not None:
-            position = integer(displacements[i])
+            position = whole_number(displacements[i])
         result.append(block_of(whole, whole.layout, count, bytes_in(position, extent)))
         position += count
     return result
@@ -237,7 +245,11 @@ cdef list parse_typed_blocks(spec, bint writable, Py_ssize_t blocks):
         raise TypeError(f"expected [buffer, counts, displacements, datatypes], found {type(spec).__name__}")
     if not 2 <= len(spec) <= 4:
         raise ValueError(f"this buffer specification has 2 to 4 items, found {len(spec)}")
-    counts, displacements = ([1] * blocks, [0] * blocks) if len(spec) == 2 else spec[1] if len(spec) == 3 else spec[1:3]
+    counts, displacements = (None, None) if len(spec) == 2 else spec[1] if len(spec) == 3 else spec[1:3]
+    if counts is None and displacements is None:
+        counts, displacements = [1] * blocks, [0] * blocks
+    elif counts is None or displacements is None:
+        raise ValueError("expected both counts and displacements, or neither")
     cdef Buffer whole = Buffer.__new__(Buffer)
     whole.expose(spec[0], writable, False)
     return [

@@ -66,8 +66,12 @@ cdef class Handle:
         return 0
 
     def free(self):
-        """Call Free, unless the handle is null or predefined."""
-        if self._state is not None and self._constant is None and not getattr(self._state, "predefined", False):
+        """Call Free, unless the handle is null or predefined. A copy of a predefined one becomes null."""
+        if self._state is None or self._constant is not None:
+            return
+        if getattr(self._state, "predefined", False):
+            self._state = None
+        else:
             self.Free()
 
     def toint(self):
@@ -100,35 +104,48 @@ cdef inline Handle handle_of(cls, state):
     return handle
 
 
-@cython.final
 cdef class Marker:
-    """A stand-in for a buffer: BOTTOM, IN_PLACE or BUFFER_AUTOMATIC."""
-
-    cdef str name
-    cdef int value
-
-    def __init__(self, str name, int value):
-        self.name = name
-        self.value = value
+    """A stand-in for a buffer. Each subclass has one value, which equals its address."""
 
     def __getbuffer__(self, Py_buffer* view, int flags):
-        PyBuffer_FillInfo(view, self, NULL, 0, False, flags)
+        PyBuffer_FillInfo(view, None, NULL, 0, False, flags)
 
     def __int__(self):
-        return self.value
+        return self._address
 
     def __bool__(self):
-        return self.value != 0
+        return self._address != 0
+
+    def __eq__(self, other):
+        return type(other) is type(self) or (type(other) is int and other == self._address)
+
+    def __hash__(self):
+        return hash(self._address)
 
     def __repr__(self):
-        return self.name
+        return self._name
 
     def __reduce__(self):
-        return self.name
+        return self._name
 
 
-cdef Marker bottom = Marker("BOTTOM", 0)
-cdef Marker in_place = Marker("IN_PLACE", -1)
+cdef class BottomType(Marker):
+    _name, _address = "BOTTOM", 0
+
+    def __index__(self):
+        return 0
+
+
+cdef class InPlaceType(Marker):
+    _name, _address = "IN_PLACE", -1
+
+
+cdef class BufferAutomaticType(Marker):
+    _name, _address = "BUFFER_AUTOMATIC", -2
+
+
+cdef Marker bottom = BottomType()
+cdef Marker in_place = InPlaceType()
 BOTTOM = bottom
 IN_PLACE = in_place
-BUFFER_AUTOMATIC = Marker("BUFFER_AUTOMATIC", -2)
+BUFFER_AUTOMATIC = BufferAutomaticType()

@@ -118,4 +118,4 @@ cdef buffer buffer_over(Data data, obj, bint readonly):
 
 
 def address_of(obj):
-    return <uintptr_t>raw_memory(obj, False).address
+    return int(obj) if isinstance(obj, Marker) else <uintptr_t>raw_memory(obj, False).address

@@ -114,15 +114,15 @@ cdef int send_in_frames(Access access, int kind, int op, Layout layout, Py_ssize
     """The offset is negative after a shape."""
     cdef Window window = <Window>access.context
     cdef size_t size, start = 0, most = LARGEST_FRAME if kind <= GET and layout.dense else <size_t>ATOMIC_CHUNK
+    cdef uint32_t detail = (SHAPED if offset < 0 else 0) | op << 24
     path_counts.window_message += 1
     access.peer.link.messages_sent += 1
     access.peer.link.bytes_sent += operand.size
     access.peer.link.note_burst()
     while start < access.size:
         size = min(access.size - start, most)
-        send_access(access, kind, (SHAPED if offset < 0 else 0) | op << 24 | (size if op == OP_NO_OP else layout.element),
-                    max(offset, 0) + start, operand, start,
-                    0 if op == OP_NO_OP else 2 * size if kind == COMPARE_AND_SWAP else size)
+        send_access(access, kind, detail | (size if op == OP_NO_OP else layout.element), max(offset, 0) + start,
+                    operand, start, 0 if op == OP_NO_OP else 2 * size if kind == COMPARE_AND_SWAP else size)
         start += size
     if access.replies:  # they confirm all that came before
         window.unconfirmed.discard(access.rank)

@@ -171,7 +171,8 @@ cdef Layout layout_from(Shape* shape, size_t size):
         last = (run.count - 1) * run.stride
         if not index:
             layout.true_lb = end = run.offset
-        layout.true_lb, end = min(layout.true_lb, run.offset + min(last, 0)), max(end, run.offset + max(last, 0) + run.length)
+        layout.true_lb = min(layout.true_lb, run.offset + min(last, 0))
+        end = max(end, run.offset + max(last, 0) + run.length)
         layout.size += run.length * run.count
         layout.append(run)
     if (fabs(shape.extent) + layout.size) * shape.count > largest:
