@@ -61,6 +61,12 @@ def _transports(text: str) -> list[str]:
     return [name for name in TRANSPORTS if name in chosen or name == "self"]
 
 
+def _engine(text: str) -> str:
+    if text not in ("auto", "pyrte", "library"):
+        raise ValueError("auto, pyrte or library")
+    return text
+
+
 def _map_file(text: str) -> str:
     if not text.lower().endswith((".json", ".html")):
         raise ValueError("a file name that ends in .json or .html")
@@ -94,6 +100,7 @@ TABLE: dict[str, list[tuple[str, str | None, Callable[[str], object], str]]] = {
         ("output-dir", "DIR", os.path.abspath, "write each rank's output to files there"),
     ],
     "Running": [
+        ("engine", "NAME", _engine, "auto, pyrte, or library: the installed mpi4py on its own MPI library"),
         ("preload", "MODULES", _names, "import these once per node, before the ranks are forked"),
         ("timeout", "S", _seconds, "end the job after S seconds, and show every rank's stack"),
         ("grace", "S", _seconds, "kill the ranks S seconds after SIGINT, SIGTERM or a deadlock"),
@@ -132,6 +139,7 @@ class Options:
     connections_file: str | None = None
     tag_output = False
     output_dir: str | None = None
+    engine = "auto"
     preload: list[str] | None = None
     timeout: float | None = None
     grace: float | None = None
