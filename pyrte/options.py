@@ -67,6 +67,14 @@ def _engine(text: str) -> str:
     return text
 
 
+def _reader(text: str) -> int | None:
+    if text.lower() == "none":
+        return None
+    if not text.isdecimal() or len(text) > 9:
+        raise ValueError("one rank's number, or none")
+    return int(text)
+
+
 def _map_file(text: str) -> str:
     if not text.lower().endswith((".json", ".html")):
         raise ValueError("a file name that ends in .json or .html")
@@ -88,7 +96,7 @@ TABLE: dict[str, list[tuple[str, str | None, Callable[[str], object], str]]] = {
     ],
     "Paths": [
         ("transports", "LIST", _transports, f"some of {','.join(TRANSPORTS)}, or as in ^sm"),
-        ("interfaces", "LIST", _names, "network interfaces for messages, by name or CIDR"),
+        ("interfaces", "LIST", _names, "network interfaces for messages, by name or CIDR, or as in ^docker0"),
         ("preconnect", None, _switch, "try every path between every pair before the app starts"),
     ],
     "Seeing": [
@@ -101,6 +109,7 @@ TABLE: dict[str, list[tuple[str, str | None, Callable[[str], object], str]]] = {
     ],
     "Running": [
         ("engine", "NAME", _engine, "auto, pyrte, or library: the installed mpi4py on its own MPI library"),
+        ("stdin", "RANK", _reader, "the rank that gets the input, or none; default: 0"),
         ("preload", "MODULES", _names, "import these once per node, before the ranks are forked"),
         ("timeout", "S", _seconds, "end the job after S seconds, and show every rank's stack"),
         ("grace", "S", _seconds, "kill the ranks S seconds after SIGINT, SIGTERM or a deadlock"),
@@ -140,12 +149,33 @@ class Options:
     tag_output = False
     output_dir: str | None = None
     engine = "auto"
+    stdin: int | None = 0
     preload: list[str] | None = None
     timeout: float | None = None
     grace: float | None = None
     join_timeout = 55.0
     node_timeout = 30.0
     allow_deadlock = False
+
+    # Only the options of mpirun and mpiexec set these (cli/mpirun).
+    per_host: int | None = None  # replaces each host's slots
+    oversubscribe = True
+    skip_this_host = False
+    cores: str | None = None  # those that the job may use on each host, by hwloc's logical numbers
+    universe: int | None = None
+    daemon_interfaces: list[str] | None = None
+    forward_environment: bool | None = None  # over ssh; None for only in a scheduler's job
+    withheld_variables: tuple[str, ...] = ()
+    tag_pattern: str | None = None  # see daemon/output_patterns.py
+    stdout_pattern: str | None = None
+    stderr_pattern: str | None = None
+    copy_output = False  # what goes to those files is shown too
+    merge_stderr = False
+
+    # The launcher works these out for the other daemons. Hosts are keyed by their names in the job.
+    forwarded: tuple[str, ...] = ()  # variables that go over ssh, besides those that always do
+    ssh_arguments: dict[str, list[str]] | None = None
+    interfaces_by_host: dict[str, list[str] | None] | None = None
 
     def __init__(self, **values: object) -> None:
         vars(self).update(values)
@@ -161,6 +191,20 @@ class Options:
 
     def set(self, name: str, text: str, source: str) -> None:
         setattr(self, name.replace("-", "_"), parse_with(PARSERS[name], text, source))
+
+    def settle_on(self, host: str) -> None:
+        """Take the choices that a hostfile made for this host alone."""
+        if self.interfaces_by_host is not None:
+            self.interfaces = self.interfaces_by_host[host]
+
+    @property
+    def edits_output(self) -> bool:
+        """Whether output must pass through a daemon even where Slurm could carry it."""
+        return self.tag_output or self.merge_stderr or self.has_output_patterns
+
+    @property
+    def has_output_patterns(self) -> bool:
+        return bool(self.tag_pattern or self.stdout_pattern or self.stderr_pattern)
 
     @property
     def wants_connections(self) -> bool:

@@ -54,14 +54,24 @@ def _selects(wanted: str, address: Address) -> bool:
 
 
 def local_addresses(wanted: list[str] | None = None) -> list[Address]:
-    """The addresses at which other nodes might reach this one, fastest first."""
-    found = []
+    """The addresses at which other nodes might reach this one, fastest first.
+
+    If the first of `wanted` starts with ^, they are the interfaces to leave out.
+    """
+    found: list[Address] = []
+    loopbacks: list[Address] = []
     for interface, packed, netmask, loopback in interface_addresses():
         address = _socket.inet_ntop(_socket.AF_INET if len(packed) == 4 else _socket.AF_INET6, packed)
-        if not loopback and not address.startswith("fe80:"):
+        if loopback:
+            loopbacks.append((interface, address, 0, 0))
+        elif not address.startswith("fe80:"):
             found.append((interface, address, int.from_bytes(netmask, "big").bit_count(), _speed_class(interface)))
-    chosen = [address for address in found if not wanted or any(_selects(name, address) for name in wanted)]
-    if wanted and not chosen and wanted != ["lo"]:
+    names = [name.removeprefix("^") for name in wanted or ()]
+    excluding = not wanted or wanted[0].startswith("^")
+    chosen = [address for address in found if any(_selects(name, address) for name in names) != excluding]
+    # A job that chooses the loopback interface, or a host that has no other, needs no address for other nodes.
+    alone = not found if excluding else "lo" in names or any(_selects(n, own) for n in names for own in loopbacks)
+    if wanted and not chosen and not alone:
         has = ", ".join(f"{interface} ({address}/{prefix})" for interface, address, prefix, _ in found) or "none"
         raise PyrteError(
             f"--interfaces {','.join(wanted)} matches no interface of {_socket.gethostname()}; it has {has}"

@@ -27,6 +27,12 @@ class Machine:
             cores + [thread for thread in self.threads if not thread & sum(cores)] if sum(cores) != allowed else cores
         )
         self._seats: dict[int, list[Seat]] = {}
+        self._narrowed: dict[str, Machine] = {}
+
+    def narrowed(self, cores: str, host: str) -> Machine:
+        if cores not in self._narrowed:
+            self._narrowed[cores] = Machine(self.topology, self.pinned(cores, host, "--cpu-set"))
+        return self._narrowed[cores]
 
     def objects(self, level: Locality) -> list[int]:
         if level == Locality.NODE:

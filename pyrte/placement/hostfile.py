@@ -1,4 +1,4 @@
-"""--host, Open MPI's and MPICH's hostfiles, and Open MPI's rankfile."""
+"""--host, the hostfiles of Open MPI, MPICH and SGE, and Open MPI's rankfile."""
 
 from __future__ import annotations
 
@@ -7,20 +7,28 @@ import re
 from pyrte.errors import PyrteError
 from pyrte.options import MOST_RANKS
 from pyrte.placement import hostlist
-from pyrte.placement.plan import Host, Pin
+from pyrte.placement.plan import Host, Pin, UnknownHost
 from pyrte.placement.textfile import positive, read_lines, settings, split_words
 
-_KEYS = dict.fromkeys(("slots", "slot", "cpu", "cpus", "count"), "slots") | dict.fromkeys(
-    ("max_slots", "max-slots", "slots-max", "slots_max"), "max_slots"
-)
+_KEYS = {
+    **dict.fromkeys(("slots", "slot", "cpu", "cpus", "count"), "slots"),
+    **dict.fromkeys(("max_slots", "max-slots", "slots-max", "slots_max"), "max_slots"),
+    **dict.fromkeys(("user", "username", "user-name", "user_name"), "user"),
+    "port": "port",
+    "ifhn": "ifhn",
+}
+_EXPECTED = "slots=N, max_slots=N, user=NAME, port=N or ifhn=ADDRESS"
+_USER = re.compile(r"\w[\w.@\\-]{0,254}", re.ASCII)  # never an option of ssh
 
 
-class _Hosts(dict[str, Host]):
+class Hosts(dict[str, Host]):
     """By lower-case name. A host that is named again gets more slots."""
 
     mentions = 0
 
-    def add(self, text: str, source: str, slots: int | None, limit: int | None = None) -> None:
+    def add(
+        self, text: str, source: str, slots: int | None, limit: int | None = None, access: dict[str, str] | None = None
+    ) -> None:
         for item in hostlist.split(text):
             count = slots
             if item.count(":") == 1:  # more are an IPv6 address
@@ -33,10 +41,13 @@ class _Hosts(dict[str, Host]):
                 if self.mentions > MOST_RANKS:
                     raise PyrteError(f"{source}: hosts are named more than {MOST_RANKS:,} times")
                 if (host := self.get(name.lower())) is None:
-                    self[name.lower()] = Host(name, count, source, limit)
+                    host = self[name.lower()] = Host(name, count, source, limit)
                 else:
                     host.slots = (host.slots or 1) + (count or 1)
                     host.limit = host.limit and limit and host.limit + limit
+                for key, value in (access or {}).items():
+                    if host.access.setdefault(key, value) != value:
+                        raise PyrteError(f"{source}: {name} has {key}={value} here, but {key}={host.access[key]} above")
 
     def result(self, source: str) -> list[Host]:
         if not self:
@@ -46,26 +57,44 @@ class _Hosts(dict[str, Host]):
 
 def parse_hosts(text: str) -> list[Host]:
     """As in Open MPI, each mention without a count is one slot."""
-    hosts = _Hosts()
+    hosts = Hosts()
     for word in split_words(text):
         hosts.add(word, "--host", 1)
     return hosts.result("--host")
 
 
-def read_hostfile(path: str) -> list[Host]:
-    hosts = _Hosts()
+def read_hostfile(path: str, lines_are_slots: bool = False) -> list[Host]:
+    """A bare name has one slot per core, unless the file repeats a host, as schedulers' files do."""
+    hosts = Hosts()
     for source, (names, *words) in read_lines(path):
-        given = {
-            name: positive(value, name, source)
-            for name, value in settings(words, _KEYS, "slots=N or max_slots=N", source).items()
-        }
-        limit = given.get("max_slots")
-        if "slots" in given and names.count(":") == 1:
+        if len(words) > 1 and words[0].isdecimal() and "@" in words[1]:  # SGE's: host, slots, queue@host, CPUs
+            words = [f"slots={words[0]}"]
+        given = settings(words, _KEYS, _EXPECTED, source)
+        slots, limit = (
+            positive(given.pop(name), name, source) if name in given else None for name in ("slots", "max_slots")
+        )
+        if slots and names.count(":") == 1:
             raise PyrteError(f"{source}: the slots are given twice, by host:N and by slots=N")
-        if limit is not None and given.get("slots", 0) > limit:
-            raise PyrteError(f"{source}: slots={given['slots']} is more than max_slots={limit}")
-        hosts.add(names, source, given.get("slots", limit), limit)
+        if slots and limit and slots > limit:
+            raise PyrteError(f"{source}: slots={slots} is more than max_slots={limit}")
+        _check_access(given, names, source)
+        hosts.add(names, source, slots or limit, limit, given)
+    if lines_are_slots or hosts.mentions > len(hosts):
+        for host in hosts.values():
+            host.slots = host.slots or 1
     return hosts.result(path)
+
+
+def _check_access(access: dict[str, str], names: str, source: str) -> None:
+    if "user" in access and not _USER.fullmatch(access["user"]):
+        raise PyrteError(f'{source}: expected user=NAME, found "user={access["user"][:80]}"')
+    if "user" in access and "@" in names:
+        raise PyrteError(f"{source}: the user is given twice, by user@host and by user=NAME")
+    port = access.get("port", "22")
+    if not (port.isascii() and port.isdecimal() and len(port) < 6 and 0 < int(port) < 1 << 16):
+        raise PyrteError(f'{source}: expected port=N with N from 1 to 65535, found "port={port[:80]}"')
+    if "ifhn" in access and hostlist.expand(access["ifhn"], source) != [access["ifhn"]]:
+        raise PyrteError(f'{source}: expected ifhn=ADDRESS with one name or address, found "{access["ifhn"][:80]}"')
 
 
 def read_rankfile(path: str, hosts: list[Host]) -> list[Pin]:
@@ -87,7 +116,7 @@ def read_rankfile(path: str, hosts: list[Host]) -> list[Pin]:
             name = hosts[int(relative[1])].name
         if name.lower() not in index_of:
             if fixed:
-                raise PyrteError(
+                raise UnknownHost(
                     f'{source}: unknown host "{name}": the job has {hostlist.compress(h.name for h in hosts)}'
                 )
             if hostlist.expand(name, source) != [name]:

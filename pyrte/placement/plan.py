@@ -20,6 +20,12 @@ class Host:
         self.slots = slots  # None for one per core
         self.source = source  # where the user named it
         self.limit = limit
+        self.access: dict[str, str] = {}  # a hostfile's user=, port= and ifhn=
+        self.here = False  # a scheduler means this machine by the name, though the machine calls itself otherwise
+
+
+class UnknownHost(PyrteError):
+    """A host was named that the hostfile or the allocation does not have."""
 
 
 class Pin:
@@ -41,17 +47,26 @@ class Request:
         counts: Sequence[int | None],  # per program; None for all free slots
         subsets: Sequence[dict[int, int | None] | None] = (),  # per program: its own hosts, and their slots
         pins: list[Pin] | None = None,
+        scheduler: str | None = None,  # "Slurm", "PBS", "LSF" or "SGE", if it has given the job all of the hosts
     ) -> None:
         self.hosts = hosts
         self.policy = policy
         self.counts = counts
         self.subsets = subsets or [None] * len(counts)
         self.pins = pins
+        self.scheduler = scheduler
+
+    def _usable(self, machines: list[Machine]) -> list[Machine]:
+        if (cores := self.policy.cores) is None:
+            return machines
+        return [machine.narrowed(cores, host.name) for host, machine in zip(self.hosts, machines, strict=True)]
 
     def slots(self, machines: list[Machine]) -> list[int]:
+        if self.policy.per_host:
+            return [self.policy.per_host] * len(self.hosts)
         fits: dict[Machine, int] = {}
         slots = []
-        for host, machine in zip(self.hosts, machines, strict=True):
+        for host, machine in zip(self.hosts, self._usable(machines), strict=True):
             if machine not in fits:
                 fits[machine] = machine.capacity(self.policy, host.name)
             given = fits[machine] if host.slots is None or self.policy.per_object else host.slots
@@ -60,9 +75,39 @@ class Request:
 
     def plan(self, machines: list[Machine]) -> list[list[Placed]]:
         """Each host's ranks, in ascending order."""
+        policy = self.policy
         if self.pins is not None:
-            return self._pinned(self.pins, machines)
-        free = self.slots(machines)
+            placed = self._pinned(self.pins, self._usable(machines))
+        elif policy.per_host and policy.oversubscribe and policy.rank_by != "node":
+            placed = self._in_blocks(policy.per_host, self._usable(machines))
+        else:
+            placed = self._by_slots(self.slots(machines), self._usable(machines))
+        policy.check_size(sum(map(len, placed)))
+        return placed
+
+    def _in_blocks(self, size: int, machines: list[Machine]) -> list[list[Placed]]:
+        """Hydra's way: each host takes `size` ranks in turn, for as many rounds as it takes."""
+        dealt: dict[tuple[int, ...], int] = {}  # programs with the same hosts go on where the last one stopped
+        ranks: list[list[tuple[int, int]]] = [[] for _ in self.hosts]
+        vpid = 0
+        for program, (count, subset) in enumerate(zip(self.counts, self.subsets, strict=True)):
+            hosts = tuple(subset or range(len(self.hosts)))
+            start = dealt.get(hosts, 0)
+            dealt[hosts] = start + (count or size * len(hosts))
+            if dealt[hosts] > MOST_RANKS:
+                raise PyrteError(f"{size:,} ranks on each host make more than {MOST_RANKS:,}")
+            for turn in range(start, dealt[hosts]):
+                ranks[hosts[turn // size % len(hosts)]].append((vpid, program))
+                vpid += 1
+        placed = []
+        for host, machine, own in zip(self.hosts, machines, ranks, strict=True):
+            if len(own) > (host.limit or MOST_RANKS):
+                raise PyrteError(f"{host.source}: max_slots allows {host.limit} ranks on {host.name}, not {len(own)}")
+            seats = machine.seats(len(own), self.policy, host.name)
+            placed.append([(*rank, mask) for rank, (_, mask) in zip(own, seats, strict=True)])
+        return placed
+
+    def _by_slots(self, free: list[int], machines: list[Machine]) -> list[list[Placed]]:
         turns = [int(self.policy.by_node)] * len(free)
         if self.policy.span:
             turns = [len(machine.objects(self.policy.level)) for machine in machines]
@@ -96,7 +141,7 @@ class Request:
         policy = self.policy
         limits = [(host.limit or MOST_RANKS) - (used[index] if used else 0) for index, host in enumerate(self.hosts)]
         if subset is not None:
-            own = {} if policy.per_object or policy.width else subset
+            own = {} if policy.per_object or policy.per_host or policy.width else subset
             free = [(own.get(index) or slots) if index in subset else 0 for index, slots in enumerate(free)]
             limits = [limit if index in subset else 0 for index, limit in enumerate(limits)]
         free = [min(pair) for pair in zip(free, limits, strict=True)]
@@ -105,6 +150,9 @@ class Request:
             raise PyrteError(f"the hosts have {count:,} slots that fit; a program needs 1 to {MOST_RANKS:,} ranks")
         if policy.per_object and count > sum(free):
             raise PyrteError(f"--map-by ppr:{policy.per_object} has room for {sum(free)} ranks, not {count}")
+        if not policy.oversubscribe and count > sum(free):
+            cause = f"-npernode {policy.per_host}" if policy.per_host else "--nooversubscribe"
+            raise PyrteError(f"{cause} leaves room for {sum(free)} ranks, not {count}")
         if count > sum(limits):
             source = next(host.source for host in self.hosts if host.limit)
             raise PyrteError(f"{source}: max_slots allows {sum(limits)} ranks on all hosts, not {count}")

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from pyrte.options import Options
 
 LEVEL_NAMES = "package, numa, l3, l2, l1, core or hwthread"
-_IGNORED = ("oversubscribe", "nooversubscribe", "noinherit", "inherit", "corecpus")
+_IGNORED = ("oversubscribe", "noinherit", "inherit", "corecpus")
 
 
 def _level(name: str, option: str, others: str) -> Locality:
@@ -29,6 +29,8 @@ def _number(text: str, what: str) -> int:
 class Policy:
     def __init__(self, options: Options) -> None:
         self.given = bool(options.map_by or options.bind_to)
+        self.per_host, self.oversubscribe, self.cores = options.per_host, options.oversubscribe, options.cores
+        self._reader = options.stdin
         self.level = Locality.NODE  # ranks go round the objects of this level
         self.by_node = self.span = self.threads = self.overload = False
         self.per_object: int | None = None
@@ -41,6 +43,10 @@ class Policy:
         self.rank_by = (options.rank_by or usual).lower()
         if self.rank_by not in ("slot", "node", "fill", "span"):
             raise PyrteError(f'--rank-by: expected slot, node, fill or span, found "{options.rank_by}"')
+
+    def check_size(self, size: int) -> None:
+        if self._reader is not None and self._reader >= size:
+            raise PyrteError(f'--stdin: expected a rank from 0 to {size - 1}, found "{self._reader}"')
 
     def _parse_map(self, words: list[str]) -> None:
         first = words.pop(0)
@@ -61,8 +67,12 @@ class Policy:
                 self.span = True
             elif word == "hwtcpus":
                 self.threads = True
+            elif word == "nooversubscribe":
+                self.oversubscribe = False
             elif word not in _IGNORED:
                 raise PyrteError(f'--map-by: expected PE=n, span or hwtcpus after the colon, found "{word}"')
+        if self.width and not self.per_object and self.level == (Locality.HWTHREAD if self.threads else Locality.CORE):
+            self.level = Locality.NODE  # a rank of several cores fits in no one core
 
     def _parse_bind(self, name: str, *modifiers: str) -> None:
         self.bind = Locality.NODE if name == "none" else _level(name, "--bind-to", "none, ")

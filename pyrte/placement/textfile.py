@@ -10,8 +10,7 @@ from pyrte.errors import PyrteError
 LARGEST_FILE = 64 << 20
 
 
-def read_lines(path: str) -> Iterator[tuple[str, list[str]]]:
-    """("file:line", words) for each line that holds more than a comment."""
+def read_text(path: str) -> str:
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             text = file.read(LARGEST_FILE + 1)
@@ -21,7 +20,12 @@ def read_lines(path: str) -> Iterator[tuple[str, list[str]]]:
         raise PyrteError(f"{path} is larger than {LARGEST_FILE >> 20} MiB")
     if "\0" in text:
         raise PyrteError(f"{path} is not UTF-8 text: save it as UTF-8")
-    for number, line in enumerate(text.split("\n"), 1):
+    return text
+
+
+def read_lines(path: str) -> Iterator[tuple[str, list[str]]]:
+    """("file:line", words) for each line that holds more than a comment."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         if words := split_words(line):
             yield f"{path}:{number}", words
 

@@ -126,15 +126,18 @@ def saved(text, name="file.txt"):
 
 @pytest.mark.parametrize("typed", AS_TYPED)
 def test_files_as_people_type_them(topology, typed):
-    hosts = hostfile.read_hostfile(saved(typed("a slots=2 max_slots=4\nb:3\nn[08-09,11]\nc\nc\n")))
+    hosts = hostfile.read_hostfile(saved(typed("a slots=2 max_slots=4\nb:3\nn[08-09,11]\nc user=me port=22\n")))
     assert [(host.name, host.slots) for host in hosts] == [
         ("a", 2),
         ("b", 3),
         ("n08", None),
         ("n09", None),
         ("n11", None),
-        ("c", 2),
+        ("c", None),
     ]
+    assert hosts[-1].access == {"user": "me", "port": "22"}
+    repeated = hostfile.read_hostfile(saved(typed("a\nb\na\nc slots=3\nd 4 all.q@d UNDEFINED\n")))
+    assert [(host.name, host.slots) for host in repeated] == [("a", 2), ("b", 1), ("c", 3), ("d", 4)]
     ranks = saved(typed("rank 1=a slot=1:0-1\nrank 0=b slot=3\nrank 2=a slot=0:*\nrank 3=b slot=0:1;1:0,2\n"))
     assert layout(topology, f"--rankfile {ranks}") == "a: 1=4-5 2=0-3 b: 0=3 3=1,4,6"
     site = saved(typed("n[1-2,10],gpu[01-02]x[3-4] switch=Leaf0\nn[2-3] cu=cu1 boards=2\n"))
@@ -160,7 +163,13 @@ def test_files_as_people_type_them(topology, typed):
             "a\n\nb slots=four\n",
             'file.txt:3: expected slots=N with N from 1 to 999999, found "slots=four"',
         ),
-        ("--hostfile", "a 4\n", 'file.txt:1: expected slots=N or max_slots=N, found "4"'),
+        ("--hostfile", "a 4\n", 'file.txt:1: expected slots=N, max_slots=N, .* found "4"'),
+        ("--hostfile", "a user=-v\n", 'file.txt:1: expected user=NAME, found "user=-v"'),
+        ("--hostfile", "a user=$(id)\n", "file.txt:1: expected user=NAME"),
+        ("--hostfile", "me@a user=you\n", "file.txt:1: the user is given twice"),
+        ("--hostfile", "a port=65536\n", "file.txt:1: expected port=N with N from 1 to 65535"),
+        ("--hostfile", "a port=22\na port=23\n", "file.txt:2: a has port=23 here, but port=22 above"),
+        ("--hostfile", "a ifhn=b,c\n", "file.txt:1: expected ifhn=ADDRESS with one name"),
         ("--hostfile", "n[1-99999999999]\n", "file.txt:1: .* more than 200,000 hosts"),
         ("--hostfile", "n[1-999]x[1-999]y[1-999]\n", "file.txt:1: .* more than 200,000 hosts"),
         ("--hostfile", "n[3-1]\n", "file.txt:1: expected a number or a rising range"),
