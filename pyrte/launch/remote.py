@@ -21,6 +21,7 @@ from pyrte.errors import PyrteError
 from pyrte.hardware.network import local_addresses
 from pyrte.names import new_token
 from pyrte.options import Options
+from pyrte.placement.access import ssh_command
 from pyrte.rank.joining import DAEMON_CODE, PACKAGE_PARENT
 from pyrte.slurm import srun
 from pyrte.wire.channel import decode, encode
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from pyrte.wire.records import RemoteOrders
 
 DAEMON = [sys.executable, "-c", DAEMON_CODE, PACKAGE_PARENT]
-FORWARDED = ("PYTHON", "PYRTE_")  # over ssh, besides -x; srun forwards everything
+FORWARDED = ("PYTHON", "PYRTE_", "OMPI_MCA_")  # over ssh, besides -x; srun forwards everything
 
 
 def prepare(setup: Setup, hosts: list[Host], allocated: bool) -> None:
@@ -72,15 +73,16 @@ def _is_known(name: str, options: Options) -> bool:
 
 def _orders(setup: Setup, port: int, index: int | None) -> RemoteOrders:
     """For one child; or, without `index`, for all daemons of an srun."""
+    forwarded = [name for name in os.environ if name.startswith(FORWARDED) or name in setup.options.forwarded]
     return {
         "options": vars(setup.options),
         "hosts": setup.hosts,
         "index": index,
         "secret": setup.secret,
         "salt": setup.salt,
-        "parent": ([address for _, address, _, _ in local_addresses()], port),
+        "parent": ([address for _, address, _, _ in local_addresses(setup.options.daemon_interfaces)], port),
         "directory": os.getcwd(),
-        "environment": {name: value for name, value in os.environ.items() if index and name.startswith(FORWARDED)},
+        "environment": {name: os.environ[name] for name in forwarded if index},
     }
 
 
@@ -89,6 +91,7 @@ def read_setup() -> Setup:
     index = orders["index"] or orders["hosts"].index(os.environ["SLURMD_NODENAME"], 1)
     setup = Setup(LAUNCHED, Options(**orders["options"]), f"{os.geteuid()}-{new_token()}", orders["hosts"], index)
     setup.secret, setup.salt = orders["secret"], orders["salt"]
+    setup.options.settle_on(setup.hosts[index])
     if orders["index"]:
         setup.parent, setup.start_children = orders["parent"], _start_with_ssh
         os.environ.update(orders["environment"])
@@ -105,12 +108,9 @@ def read_setup() -> Setup:
 
 
 def _start_with_ssh(node: Node, setup: Setup, port: int) -> None:
-    command = shlex.split(setup.options.ssh)
-    if os.path.basename(command[0]) == "ssh":
-        command += ["-x", "-T", "-o", "BatchMode=yes"]  # a question would hang the job
     for child in node.tree.children:
         host = setup.hosts[child]
-        _run(node, [*command, host, "exec " + shlex.join(DAEMON)], _orders(setup, port, child), host, dict(os.environ))
+        _run(node, ssh_command(setup.options, host, DAEMON), _orders(setup, port, child), host, dict(os.environ))
 
 
 def _start_with_srun(node: Node, setup: Setup, port: int) -> None:
