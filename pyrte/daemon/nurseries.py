@@ -39,8 +39,8 @@ class Nurseries:
     def start(self, rank: Rank, nursery: ServedChannel) -> None:
         node, job = self._node, rank.job
         launched = node.mode == LAUNCHED
-        reads_stdin = rank.vpid == 0 and not job.spawned
-        piped = (launched or node.options.tag_output) and node.options.output_dir is None
+        reads_stdin = rank.vpid == node.options.stdin and not job.spawned
+        piped = (launched or node.options.edits_output) and node.options.output_dir is None
         rank.nursery = nursery
         order: StartOrder = {
             "socket": self._socket_name,

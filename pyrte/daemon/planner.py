@@ -96,7 +96,7 @@ class Planner:
             "secret": self._secret,
             "programs": programs,
             "parent": parent,
-            "universe": sum(self._slots.values()),
+            "universe": self._setup.options.universe or sum(self._slots.values()),
         }
         self._node.tree.scatter(in_tree.start_job(job.to_wire(), details, placed))
 
