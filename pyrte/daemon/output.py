@@ -24,8 +24,9 @@ class Pipe:
     """One stream of one rank."""
 
     def __init__(
-        self, loop: Loop, fd: int, tag: bytes, emit: Callable[[bytes, bool], None], closed: Callable[[Pipe], None]
-    ) -> None:
+        self, loop: Loop, fd: int, tag: Callable[[], bytes], emit: Callable[[bytes, bool], None],
+        closed: Callable[[Pipe], None],
+    ) -> None:  # fmt: skip
         self._loop, self._fd, self._tag, self._emit, self._closed = loop, fd, tag, emit, closed
         self._partial = bytearray()
         self._mid_line = False
@@ -60,8 +61,8 @@ class Pipe:
     def _pass_on(self, length: int, final: bool) -> None:
         data = bytes(self._partial[:length])
         del self._partial[:length]
-        if data and self._tag:
-            data = self._tag * (not self._mid_line) + data[:-1].replace(b"\n", b"\n" + self._tag) + data[-1:]
+        if data and (tag := self._tag()):
+            data = tag * (not self._mid_line) + data[:-1].replace(b"\n", b"\n" + tag) + data[-1:]
         if data or (final and self._mid_line):
             self._mid_line = not data.endswith(b"\n")
             self._emit(data, final)

@@ -12,6 +12,7 @@ from pyrte.wire.tree import ROOT
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pyrte.daemon.node import Node
+    from pyrte.daemon.output_patterns import OutputPatterns
     from pyrte.daemon.ranks import Rank
     from pyrte.wire.records import Chunk
 
@@ -22,7 +23,12 @@ class Streams:
         self._console_daemon = ROOT if node.mode == LAUNCHED else node.index
         self._pipes: set[Pipe] = set()
         self._in_flight = 0
-        self._stdin = -1  # the pipe to rank 0
+        self._stdin = -1  # the pipe to the rank that gets the input
+        self._patterns: OutputPatterns | None = None
+        if node.options.has_output_patterns:
+            from pyrte.daemon import output_patterns
+
+            self._patterns = output_patterns.OutputPatterns(node)
         node.messages.on(in_tree.output)(self._print)
         node.messages.on(in_tree.output_written)(self._written)
         node.messages.on(in_tree.stdin)(self._feed)
@@ -34,9 +40,16 @@ class Streams:
             os.set_blocking(fd, False)
             self._node.tree.tell_root(in_tree.stdin_wanted(self._node.index))
             return
-        node, writer = self._node, rank.name
+        node, writer, patterns = self._node, rank.name, self._patterns
+        stream = 1 if node.options.merge_stderr else stream
+        usual_tag = f"[{rank.label}] ".encode() * node.options.tag_output
+
+        def tag() -> bytes:
+            return (patterns and patterns.tag(rank)) or usual_tag
 
         def emit(data: bytes, final: bool) -> None:
+            if patterns is not None and patterns.divert(stream, data, rank):
+                return
             self._in_flight += len(data)
             node.tree.send(
                 self._console_daemon, in_tree.output(node.index, (stream, -writer if final else writer, data))
@@ -47,9 +60,11 @@ class Streams:
         def closed(pipe: Pipe) -> None:
             self._pipes.discard(pipe)
             rank.pipes.remove(pipe)
+            if patterns is not None and not rank.pipes:
+                node.loop.after(0, lambda: patterns.forget(rank))  # after the pipe's last bytes
             node.loop.after(0, rank.job.report_progress)
 
-        pipe = Pipe(node.loop, fd, f"[{rank.label}] ".encode() * node.options.tag_output, emit, closed)
+        pipe = Pipe(node.loop, fd, tag, emit, closed)
         self._pipes.add(pipe)
         rank.pipes.append(pipe)
         pipe.listen(self._in_flight <= WINDOW)
@@ -60,7 +75,13 @@ class Streams:
                 pipe.listen(reading)
 
     def _print(self, origin: int, chunk: Chunk) -> None:
-        self._node.console.write(chunk, lambda: self._node.tree.send(origin, in_tree.output_written(len(chunk[2]))))
+        def written() -> None:
+            self._node.tree.send(origin, in_tree.output_written(len(chunk[2])))
+
+        if self._patterns is not None and self._patterns.divert(chunk[0], chunk[2], None):
+            self._node.loop.after(0, written)
+        else:
+            self._node.console.write(chunk, written)
 
     def _written(self, size: int) -> None:
         self._in_flight -= size
