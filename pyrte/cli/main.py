@@ -11,12 +11,15 @@ from pyrte.compat import launchers
 from pyrte.errors import PyrteError
 from pyrte.hardware import hwloc
 from pyrte.limits import explain
+from pyrte.placement.policy import Policy
 from pyrte.ticket import OPEN, VARIABLE, Ticket, remove_tripwire
 from pyrte.version import VERSION
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
+
+    from pyrte.options import Options
 
 
 def main() -> NoReturn:
@@ -59,18 +62,33 @@ def _dispatch(invocation: Invocation) -> int:
         return 0
     _refuse_many_jobs()
     # A step of one task that asks for ranks or hosts is an interactive shell, or a launcher under srun.
-    asks = any(program.count or program.host for program in programs) or options.hostfile or options.rankfile
+    asks = any(program.count or program.host for program in programs)
+    asks |= any((options.host, options.hostfile, options.rankfile, options.per_host))
     if os.environ.get("SLURM_STEP_NUM_TASKS", "") not in ("", "1" if asks else ""):
         from pyrte import slurm
         from pyrte.launch.step import run_task
 
         if slurm.in_unclaimed_step():
+            step = slurm.Step()
+            _check_for_srun(options, step.size, step.node_count)
             return run_task(options, programs)
     launchers.forget_launcher()
     query = hwloc.Query()  # it works while the rest is imported
     from pyrte.launch.launcher import launch
 
     return launch(options, programs, query)
+
+
+def _check_for_srun(options: Options, size: int, node_count: int) -> None:
+    if options.cores or options.skip_this_host:
+        option = "--cpu-set" if options.cores else "--nolocal"
+        raise PyrteError(f"{option} has no effect under srun, which has placed the tasks already")
+    for pattern in filter(None, (options.stdout_pattern, options.stderr_pattern)):
+        from pyrte.daemon.output_patterns import is_per_rank
+
+        if node_count > 1 and not is_per_rank(pattern):
+            raise PyrteError(f"under srun the nodes cannot share {pattern}: put %r in its name, or use srun's --output")
+    Policy(options).check_size(size)
 
 
 def _refuse_many_jobs() -> None:
