@@ -300,7 +300,7 @@ def test_a_one_node_job_opens_no_port_and_imports_no_zmq(lab):
         ("--timeout", "needs a value"),
         ("--map-by nodes -c pass", 'found "nodes"'),
         ("-n 9999 --bind-to core -c pass", "cannot bind 9999 ranks"),
-        ("-x UNSET_VARIABLE -c pass", "is not set here"),
+        ("-x =value -c pass", "expected NAME or NAME=value"),
         ("--hostfile nowhere -c pass", "cannot read nowhere"),
     ],
 )
