@@ -67,6 +67,17 @@ def _engine(text: str) -> str:
     return text
 
 
+def _command(text: str) -> str:
+    import shlex
+
+    try:
+        if shlex.split(text):
+            return text
+    except ValueError:
+        pass
+    raise ValueError("a command, with every quotation mark closed")
+
+
 def _reader(text: str) -> int | None:
     if text.lower() == "none":
         return None
@@ -92,7 +103,7 @@ TABLE: dict[str, list[tuple[str, str | None, Callable[[str], object], str]]] = {
         ("rank-by", "POLICY", str, "slot, node, fill or span"),
         ("bind-to", "LEVEL", str, "none, package, numa, l3, l2, l1, core or hwthread; default: even shares"),
         ("placement", "FILE", os.path.abspath, "each node's switch, CU and boards"),
-        ("ssh", "COMMAND", str, "the command that reaches another host; default: ssh"),
+        ("ssh", "COMMAND", _command, "the command that reaches another host; default: ssh"),
     ],
     "Paths": [
         ("transports", "LIST", _transports, f"some of {','.join(TRANSPORTS)}, or as in ^sm"),

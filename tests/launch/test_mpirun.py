@@ -23,7 +23,7 @@ FILES = {
     "nodes": "aa\naa\nbb\n",
     "ranks": "rank 0=aa slot=1:0-1\nrank 1=bb slot=3\n",
     "programs": "# the master first\n-n 1 ./app\n-n 2 \\\n  ./other 'a' b  # workers\n",
-    "with-options": "-genv A 1\n-n 1 ./app : -n 2 ./other\n",
+    "with-options": "-genv A 1 -n 1 ./app\n-n 2 ./other\n",
     "tuning": "-x A=tuned --mca btl self,tcp\n-mca pml ob1\ncoll = ^hcoll\n",
 }
 REPORT = '#!/bin/sh\necho "$PMI_RANK of $PMI_SIZE: $0 $* in $PWD with ${A-no A}, ${B-no B}"\n'
@@ -117,6 +117,7 @@ def test_the_table_is_whole_and_apart_from_pyrtes_options():
         ("-outfile-pattern out.%h ./app", "a pattern with %r"),
         ("--output xml ./app", '--output: expected tag, .* found "xml"'),
         ("--app programs ./app", 'the programs are read from programs, so "./app" must go there too'),
+        ("--mca plm_rsh_args ' ./app", "expected a command, with every quotation mark closed"),
         ("--app nowhere", "cannot read nowhere"),
         ("--tune machines ./app", 'machines:1: expected --mca NAME VALUE, .* found "aa:2"'),
     ],
@@ -142,7 +143,7 @@ def test_bad_files_of_programs(text, complaint):
 
 @pytest.mark.parametrize("typed", AS_TYPED[:-1])
 def test_files_of_programs_as_people_type_them(typed):
-    programs = Invocation(["-n", "3", "--app", saved(typed("-n 2 ./app a#b '#'\n./other\n"))]).programs
+    programs = Invocation(["-n", "3", "--app", saved(typed("-l\n-n 2 ./app a#b '#' : ./other\n"))]).programs
     assert [(p.count, p.target, p.arguments) for p in programs] == [(2, "./app", ["a#b", "#"]), (3, "./other", [])]
 
 

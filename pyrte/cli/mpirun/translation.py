@@ -144,7 +144,7 @@ class Translation:
             if name.replace("-", "_") not in vars(options):
                 options.set(name, value, f"--{name}")
         if self.ssh_arguments:
-            options.ssh += f" {self.ssh_arguments}"
+            options.set("ssh", f"{options.ssh} {self.ssh_arguments}", "ssh with its arguments")
         hosts = {options.hostfile, options.host, *(program.host for program in programs)}
         if self.forks and hosts - {None, "localhost"}:
             raise PyrteError("-launcher fork is not supported with other hosts: leave them out to run on this machine")
