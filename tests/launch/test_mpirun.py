@@ -217,3 +217,13 @@ def test_pyrtes_own_options_do_not_load_the_table(lab):
 
     assert loads("-np", 1, "-x", "A=1", "--map-by", "core", "--tag-output", "--stdin", "none") == set()
     assert loads("-ppn", 1) == {"mpirun"}
+
+
+def test_under_srun(lab, cluster):
+    def start(*words):
+        return cluster.srun(lab, "-N2 -n2", *words, "sh", "-c", "echo $A $(cat)")
+
+    start("-genv", "A", "a", "--stdin", 1, "-outfile-pattern", "out.%r").succeed(input="typed")
+    assert [Path(f"out.{rank}").read_text() for rank in range(2)] == ["a\n", "a typed\n"]
+    assert "the nodes cannot share" in start("-outfile-pattern", "out").result().stderr
+    assert "--cpu-set has no effect under srun" in start("--cpu-set", 0).result().stderr
