@@ -198,3 +198,20 @@ def test_without_the_gil_the_job_stops(lab):
         job = lab.pyrte("-n", 2, "-c", f"import sys; sys._is_gil_enabled = lambda: False; {code}")
     result = job.result()
     assert result.returncode == 1 and result.stdout == "" and "unset PYTHON_GIL" in result.stderr
+
+
+@on_ranks(1)
+def test_signals_that_come_while_the_main_thread_waits_for_its_turn_in_the_runtime(comm):
+    """No bytecode runs between these calls, so the signals that one has deferred are still due in the next."""
+
+    def take_turns():
+        list(map(engine.uninterrupted, [time.sleep] * 200, [0.002] * 200))
+
+    ticks, other = [], threading.Thread(target=take_turns)
+    signal.signal(signal.SIGALRM, lambda *_: ticks.append(1))
+    signal.setitimer(signal.ITIMER_REAL, 5e-4, 5e-4)
+    other.start()
+    take_turns()
+    other.join()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    assert ticks

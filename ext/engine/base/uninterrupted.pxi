@@ -11,6 +11,7 @@ cdef object runtime = None  # the rank's Python side
 cdef object runtime_lock = RLock()
 cdef int runtime_depth = 0
 cdef bint threads_are_gone = False
+cdef dict replaced_handlers = None  # by signal, while the program's handlers are deferred
 cdef list deferred_signals = []  # signal numbers, and exceptions that handlers raised while they were being replaced
 
 
@@ -35,19 +36,31 @@ cdef object swap_handler(int number, handler):
             return previous
 
 
-cdef dict defer_handlers():
-    """Returns the handlers that were replaced. Only the main thread ever runs any."""
-    cdef dict handlers = {}
+cdef bint defer_handlers() except -1:
+    """False if they are deferred already, or if this is not the main thread, which alone runs them."""
+    global replaced_handlers
     cdef int number
-    for number in range(1, _signal.NSIG if syscall(SYS_gettid) == getpid() else 0):
-        handler = _signal.getsignal(number)
-        if callable(handler) and handler is not note_signal:
-            handlers[number] = swap_handler(number, note_signal)
-    return handlers
+    if replaced_handlers is not None or syscall(SYS_gettid) != getpid():
+        return False
+    replaced_handlers = {}
+    for number in range(1, _signal.NSIG):
+        if callable(_signal.getsignal(number)):
+            replaced_handlers[number] = swap_handler(number, note_signal)
+    return True
+
+
+cdef int restore_handlers() except -1:
+    global replaced_handlers
+    for number, handler in replaced_handlers.items():
+        swap_handler(number, handler)
+    replaced_handlers = None
+    if deferred_signals:
+        Py_AddPendingCall(run_deferred_handlers, NULL)
+    return 0
 
 
 cdef int run_deferred_handlers(void* unused) except -1:
-    if runtime_depth and runtime_lock._is_owned():
+    if replaced_handlers is not None:  # they would only be noted again
         return 0
     try:
         while deferred_signals:
@@ -74,7 +87,7 @@ def uninterrupted(function, *arguments):
     global runtime_depth
     require_critical(False)
     forget_threads_at_exit()
-    cdef dict handlers = defer_handlers()
+    cdef bint deferred = defer_handlers()
     lock = runtime_lock
     lock.acquire()
     runtime_depth += 1
@@ -86,10 +99,8 @@ def uninterrupted(function, *arguments):
             PyGC_Enable()
         runtime_depth -= 1
         lock.release()
-        for number, handler in handlers.items():
-            swap_handler(number, handler)
-        if deferred_signals:
-            Py_AddPendingCall(run_deferred_handlers, NULL)
+        if deferred:
+            restore_handlers()
         release_pending()
 
 
@@ -98,6 +109,8 @@ cdef void forget_threads() noexcept:
     global runtime_lock, runtime_depth, followers, watched, watcher_asleep
     if not runtime_lock._is_owned():
         runtime_lock, runtime_depth = RLock(), 0
+        if replaced_handlers is not None:
+            restore_handlers()
     followers, watched, watcher_asleep = 0, False, False
 
 
