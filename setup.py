@@ -27,7 +27,7 @@ def extension(name, depends=()):
 EXTENSIONS = [
     extension("cpuset"),
     extension("linux"),
-    extension("fileio"),
+    extension("fileio", glob("ext/fileio/*.pxi")),
     extension("engine", glob("ext/*.h") + glob("ext/engine/**/*.pxi", recursive=True)),
     extension("ofi"),
 ]

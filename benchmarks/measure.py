@@ -11,10 +11,11 @@ if os.environ.get("BENCHMARK_REFUSE_PEERS"):
     ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE: process_vm_readv now fails, as between containers
 
 import cases
+import file_cases
 import mpi4_cases
 from mpi4py import MPI
 
-CASES = vars(cases) | vars(mpi4_cases)
+CASES = vars(cases) | vars(file_cases) | vars(mpi4_cases)
 BATCH_SECONDS = 0.015
 BATCHES = 5
 PROBE_TRIPS = 1500

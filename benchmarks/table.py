@@ -75,6 +75,12 @@ ROWS = [
         for name in ("Allreduce", "Alltoall", "Neighbor_alltoall")
         for count in (8, 20_000)
     ),
+    *sized("File: Write_at_all, columns", "write_columns", dict.fromkeys((800, 80_000, 800_000), 1.5)),
+    *sized("File: Read_at_all, columns", "read_columns", dict.fromkeys((800, 80_000, 800_000), 1)),
+    *sized("File: Write_at_all, column blocks", "write_column_blocks", dict.fromkeys((80_000, 16_000_000), 1.5)),
+    *sized("File: Read_at_all, column blocks", "read_column_blocks", dict.fromkeys((80_000, 16_000_000), 1)),
+    *sized("File: Write_at", "write_contiguous", dict.fromkeys((100, 16_000_000), 1)),
+    *sized("File: Read_at", "read_contiguous", dict.fromkeys((100, 16_000_000), 1)),
     Row("4000 unmatched messages", "deep_queue", 4000, 1),
     Row("Send/Recv in 4 threads", "threads", 4, 1, per=8),
     Row("CPU while waiting 1 s", "waiting", None, 50),

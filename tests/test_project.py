@@ -15,7 +15,7 @@ LAYERS = [
     ["daemon", "rank"],  # neither imports the other
     ["compat", "slurm"],
     ["wire", "placement"],
-    ["hardware", "home", "options", "ticket"],
+    ["hardware", "home", "options", "ticket", "_fileio"],
     ["jobmap", "locality", "names", "errors", "limits", "_engine", "_ofi"],
     ["error_classes", "version", "_cpuset", "_linux"],
 ]

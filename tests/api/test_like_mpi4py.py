@@ -30,8 +30,7 @@ def outcomes_with(lab, *launcher, env=()):
 
 def may_differ(call, theirs, ours):
     if call.startswith("signature of ") and ours in (None, "[]"):
-        owner, _, name = call.removeprefix("signature of ").partition(".")
-        return owner in ("File", "Session") or name in UNBUILT
+        return call.rpartition(".")[2] in UNBUILT
     return theirs == REFUSED and any(fnmatch.fnmatchcase(call, pattern) for pattern in ALSO_ACCEPTED)
 
 
