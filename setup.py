@@ -30,6 +30,11 @@ EXTENSIONS = [
     extension("engine", glob("ext/*.h") + glob("ext/engine/**/*.pxi", recursive=True)),
     extension("ofi"),
 ]
+# Plain shared libraries, which are loaded into other programs.
+PRELOADED = [
+    Extension(f"pyrte._{name}", [f"ext/{name}.c"], extra_compile_args=["-D_GNU_SOURCE", *FLAGS], libraries=["dl"])
+    for name in ("open_mpi_hook", "accept_guard")
+]
 
 
 class BuildWithExtras(build_py):
@@ -57,7 +62,8 @@ class BuildWithBytecode(build_ext):
 
 setup(
     cmdclass={"build_py": BuildWithExtras, "build_ext": BuildWithBytecode},
-    ext_modules=cythonize(
+    ext_modules=PRELOADED
+    + cythonize(
         EXTENSIONS,
         build_dir="build",
         include_path=["ext"],
