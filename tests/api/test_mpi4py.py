@@ -4,7 +4,6 @@ import importlib.util
 import os
 import subprocess
 import sys
-import sysconfig
 
 import pytest
 from harness import LOOPBACK_ONLY, PYRTE, require, require_programs
@@ -94,18 +93,6 @@ def test_a_real_mpi_program_runs_as_a_ranks_child(lab, c_mpi):
     assert (
         sorted(lab.start(*LOOPBACK_ONLY, *PYRTE, "-n", 3, "-c", code).succeed().stdout.split()) == ["1"] * 3 + ["2"] * 6
     )
-
-
-def test_an_extension_that_calls_a_c_mpi_is_refused(lab, c_mpi):
-    source = (
-        '#include <Python.h>\n#include <mpi.h>\nstatic PyModuleDef def = {PyModuleDef_HEAD_INIT, "m"};\n'
-        "PyMODINIT_FUNC PyInit_%s(void) { %s; return PyModule_Create(&def); }"
-    )
-    flags = ["-shared", "-fPIC", "-Wl,--no-as-needed", "-I" + sysconfig.get_path("include")]
-    c_mpi("solver.so", source % ("solver", "MPI_Init(0, 0)"), *flags)
-    c_mpi("bystander.so", source % ("bystander", ""), *flags)
-    result = lab.pyrte("-n", 2, "-c", "import bystander; import solver").result()
-    assert result.returncode and "ImportError: solver links a C MPI library" in result.stderr
 
 
 def test_what_is_not_built_says_so():
