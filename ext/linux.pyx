@@ -12,6 +12,9 @@ cdef extern from "<sys/prctl.h>":
     enum: PR_SET_PDEATHSIG, PR_SET_PTRACER
     int prctl(int, unsigned long, unsigned long, unsigned long, unsigned long)
 
+cdef extern from "<unistd.h>":
+    char** environ
+
 cdef extern from "<stdlib.h>":
     int on_exit(void (*handler)(int status, void* argument) noexcept nogil, void* argument)
 
@@ -118,3 +121,13 @@ def library_reaches(bytes path, bytes symbol, int flags):
     """Whether a shared library, or one that it links, defines `symbol`. The library stays loaded."""
     cdef void* library = dlopen(path, flags)
     return library != NULL and dlsym(library, symbol) != NULL
+
+
+def environment():
+    """The C library's NAME=value entries. os.environ lacks those that os.putenv and C code have set."""
+    cdef char** entry = environ
+    entries = []
+    while entry != NULL and entry[0] != NULL:
+        entries.append(<bytes>entry[0])
+        entry += 1
+    return entries

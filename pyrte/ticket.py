@@ -12,6 +12,7 @@ import os
 from pyrte.version import VERSION
 
 VARIABLE = "PYRTE_TICKET"  # compat/site/pyrte_hook.py and pyrte.pth read it too
+ENGINE = "PYRTE_ENGINE"  # --engine, for the rank and its children
 OPEN, RESERVED, TAKEN = "open", "reserved", "taken"
 # If a rank's Python does not load pyrte, it imports the real mpi4py and would silently be a world of one. mpi4py
 # converts this variable to a number when it is imported, so a text makes the import fail with an error that quotes it.

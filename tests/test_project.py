@@ -21,7 +21,7 @@ LAYERS = [
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 # Imports that run only inside a rank's app: the finder's, and the one for --preconnect.
-LATE = {("compat", "MPI"), ("rank", "preconnect")}
+LATE = {("compat", "MPI"), ("compat", "rank"), ("rank", "preconnect")}
 
 
 def test_imports_point_one_way():

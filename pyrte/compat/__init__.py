@@ -1,4 +1,4 @@
-"""Making `from mpi4py import MPI` give pyrte.MPI, inside a job that pyrte launched.
+"""Making `from mpi4py import MPI` give pyrte.MPI, or the real one that --engine asks for, inside a job.
 
 An installed mpi4py is used as it is, except for its MPI module. Without one, `standin` takes its place.
 New interpreters learn of this from site/pyrte_hook.py.
@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import os
 import sys
-from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 
 from pyrte import ticket
+from pyrte.compat import c_handles, libraries, restart
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,6 +29,10 @@ def find_installed() -> ModuleSpec | None:
 
 class Finder:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        if name == "ctypes":
+            c_handles.watch_ctypes(_needs_handles)
+        if name == "neuron":
+            c_handles.before_neuron()
         if name == "mpi4py":
             from importlib.util import spec_from_file_location
 
@@ -40,9 +45,16 @@ class Finder:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
+        from pyrte.rank import engines
+
+        c_handles.before_choosing(_needs_handles)
+        if engines.choose() == "library":
+            engines.load_library(self)
+            return
         from pyrte import MPI
 
         sys.modules[module.__name__] = MPI
+        c_handles.watch_module(MPI, _needs_handles)
 
 
 def export() -> None:
@@ -54,11 +66,15 @@ def install() -> None:
     if not any(isinstance(finder, Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, Finder())
         export()
-        _refuse_c_mpi()
+        c_handles.watch_extensions(_needs_handles)
+        if "ctypes" in sys.modules:
+            c_handles.watch_ctypes(_needs_handles)
 
 
 def install_at_start_up() -> None:
     """In a new interpreter, before its program runs."""
+    libraries.forget_inherited()
+    restart.remember_start(None)
     install()
     source = b""
     if sys.argv[0] == "-c":
@@ -67,30 +83,12 @@ def install_at_start_up() -> None:
         with open(sys.argv[0], "rb") as file:
             source = file.read()
     ticket.reserve_for(source)
+    own = ticket.Ticket.inherited()
+    if own is not None and own.is_for_this_process and own.state != ticket.TAKEN:
+        libraries.offer(own.socket, own.jobid, own.vpid)
 
 
-def _refuse_c_mpi() -> None:
-    """An extension that calls a C MPI library would crash, or run as a world of one in every rank."""
-    from pyrte._linux import library_reaches
+def _needs_handles(why: str) -> None:
+    from pyrte.rank import engines
 
-    load = ExtensionFileLoader.create_module
-
-    def create_module(self: ExtensionFileLoader, spec: ModuleSpec) -> ModuleType:
-        if library_reaches(os.fsencode(self.path), b"MPI_Init", sys.getdlopenflags()) and _calls_mpi(self.path):
-            raise ImportError(
-                f"{spec.name} links a C MPI library, which cannot talk to pyrte's ranks. "
-                "Use a build of it without MPI, or run this program with that MPI's own launcher.",
-                name=spec.name,
-                path=self.path,
-            )
-        return load(self, spec)
-
-    ExtensionFileLoader.create_module = create_module  # type: ignore[method-assign]
-
-
-def _calls_mpi(path: str) -> bool:
-    """Many libraries link MPI only through a dependency, and never use it. Those name none of it."""
-    import mmap
-
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
-        return any(image.find(name) >= 0 for name in (b"MPI_Init", b"MPI_Comm_", b"ompi_mpi_comm_", b"mpi4py.MPI"))
+    engines.need_handles(why)

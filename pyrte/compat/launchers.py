@@ -8,7 +8,7 @@ from pyrte.errors import PyrteError
 
 
 def _launcher_variable() -> str | None:
-    """A variable by which an MPI library would reach a launcher other than srun. pyrte sets none of them."""
+    """A variable by which an MPI library would reach a launcher other than srun. pyrte's own are not in os.environ."""
     by_slurm = "PMI_JOBID" in os.environ and "MPI_LOCALNRANKS" not in os.environ  # the second is Hydra's
     names = ["PMI_PORT", "PALS_APID"] + ["PMI_FD"] * (not by_slurm)
     if not os.environ.get("PMIX_NAMESPACE", "").startswith("slurm."):

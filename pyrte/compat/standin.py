@@ -35,4 +35,4 @@ def get_config() -> dict[str, str]:
 
 
 def get_include() -> str:
-    raise ImportError("pyrte has no C interface: an extension that is built against MPI cannot work with it")
+    raise ImportError("pyrte's stand-in for mpi4py has no C interface: install mpi4py")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import resource
 
 from pyrte._cpuset import CpuSet
+from pyrte.daemon.library_sockets import LibrarySocket
 from pyrte.jobmap import to_runs
 from pyrte.wire import from_rank, in_tree, to_rank, with_nursery
 from pyrte.wire.channel import ServedChannel, accept, closed, pid_of_other_end
@@ -14,6 +16,7 @@ from pyrte.wire.tree import EVERYONE
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import _socket
+    from collections.abc import Callable
 
     from pyrte.daemon.exits import Exits
     from pyrte.daemon.node import Node
@@ -34,17 +37,19 @@ class Task:
 class Admission:
     def __init__(
         self, node: Node, jobs: JobTable, exits: Exits, nurseries: Nurseries, listener: _socket.socket,
-        expected_tasks: list[int],
+        expected_tasks: list[int], serve_library: Callable[[LibrarySocket, bytes], None],
     ) -> None:  # fmt: skip
         self._node, self._jobs, self._exits, self._nurseries = node, jobs, exits, nurseries
         self._listener = listener
         self._expected_tasks = expected_tasks
+        self._serve_library = serve_library
         self.tasks: dict[int, Task] = {}  # by vpid
         self._greetings: HandlersWithSender[Greeting, ServedChannel] = HandlersWithSender()
         self._greetings.on(from_rank.forked)(self._forked)
         self._greetings.on(from_rank.join)(self._join)
         self._greetings.on(from_rank.abort_for)(self._abort_for)
         self._greetings.on(from_rank.child_imported_mpi)(self._child_imported_mpi)
+        self._greetings.on(from_rank.offer_library)(self._offer_library)
         self._greetings.on(with_nursery.offer_task)(self._offer_task)
         jobs.messages.on(from_rank.met_parent)(self._met_parent)
         node.loop.on_readable(listener.fileno(), self._accept)
@@ -148,6 +153,18 @@ class Admission:
         if (rank := self._rank_for(channel, jobid, vpid)) is not None:
             rank.has_child_with_mpi = True
             channel.close()
+
+    def _offer_library(self, channel: ServedChannel, jobid: int, vpid: int, is_python: bool, fds: Fds) -> None:
+        """Few Python ranks use a library, so they go without its socket where the job would not fit otherwise."""
+        rank = self._rank_for(channel, jobid, vpid)
+        channel.close()
+        ranks = sum(len(job.ranks) for job in self._jobs.by_id.values())
+        fits = not is_python or 4 * ranks + 40 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        for fd in fds:
+            if rank is not None and fits:
+                LibrarySocket(self._node.loop, rank, is_python, fd, self._serve_library)
+            else:
+                os.close(fd)
 
     def _offer_task(self, channel: ServedChannel, vpid: int, cpus: int) -> None:
         self._register(vpid, Task(channel, cpus, None))

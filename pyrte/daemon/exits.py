@@ -134,6 +134,8 @@ class Exits:
         self._node.tree.tell_root(in_tree.exit_status(status, text, always=False))
 
     def _report_exit_status(self, rank: Rank, status: int) -> None:
+        for hook in self._jobs.on_rank_leaving:
+            hook(rank, status)
         if status:
             worth_saying = rank.job.map.size > 1 or rank.job.spawned
             self._note_status(status, f"{rank} exited with status {status}" if worth_saying else "")
@@ -161,6 +163,8 @@ class Exits:
         for channel in (rank.first_channel, rank.channel):
             if channel is not None and not rank.exited:
                 channel.read()
+        for read in list(rank.library_readers):
+            read()
         if rank.exited:
             return
         if self._is_still_sending(rank):

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import _socket
 
     from pyrte.daemon.late_parts import LateParts
+    from pyrte.daemon.libraries import Libraries
     from pyrte.daemon.ranks import LocalJob
     from pyrte.daemon.setup import Setup
 
@@ -36,13 +37,16 @@ class Daemon:
     def __init__(self, setup: Setup, listener: _socket.socket, nursery: _socket.socket) -> None:
         self._setup = setup
         self._late_parts: LateParts | None = None
-        load_more = self._load_late_parts
+        self._libraries: Libraries | None = None
+        load_more = self._load_all_parts
         node = Node(setup.mode, setup.options, setup.index, len(setup.hosts), setup.topology_query, load_more)
         jobs = JobTable(node, load_more)
         exits = Exits(node, jobs)
         nurseries = Nurseries(node, jobs, exits, Streams(node), nursery, setup.socket_name)
-        self._node, self._jobs = node, jobs
-        self._admission = Admission(node, jobs, exits, nurseries, listener, setup.tasks)
+        self._node, self._jobs, self._exits = node, jobs, exits
+        self._admission = Admission(
+            node, jobs, exits, nurseries, listener, setup.tasks, lambda *said: self._load_libraries().serve(*said)
+        )
         self._control = JobControl(node, jobs, self._admission, nurseries)
         self._signals = Signals(node, jobs)
         self._root = Root(node, setup.command) if setup.index == ROOT else None
@@ -63,6 +67,17 @@ class Daemon:
 
             self._late_parts = LateParts(self._node, self._jobs)
         return self._late_parts
+
+    def _load_libraries(self) -> Libraries:
+        if self._libraries is None:
+            from pyrte.daemon.libraries import Libraries
+
+            self._libraries = Libraries(self._node, self._jobs, self._exits)
+        return self._libraries
+
+    def _load_all_parts(self) -> None:
+        self._load_late_parts()
+        self._load_libraries()
 
     def _job_added(self, job: LocalJob) -> None:
         node, started = self._node, self._node.loop.now()

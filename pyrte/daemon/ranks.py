@@ -87,6 +87,7 @@ class Rank:
         self.has_child_with_mpi = False  # which had to be a world of one, because the rank was reserved
         self.met_jobs: set[str] = set()  # the uids of the other jobs whose news it gets
         self.kept_sockets: list[int] = []
+        self.library_readers: list[Callable[[], None]] = []  # one for each of its processes that may start a library
         self._calls: dict[int, Reply[object]] = {}
         self._unsent: list[ToRank] = []
 
@@ -206,6 +207,7 @@ class JobTable:
         self.on_job_added: list[Callable[[LocalJob], object]] = []  # before it has ranks
         self.on_rank_joined: list[Callable[[Rank], object]] = []
         self.on_rank_finished: list[Callable[[Rank], object]] = []
+        self.on_rank_leaving: list[Callable[[Rank, int], object]] = []  # in an orderly way, with that status
         self.on_rank_gone: list[Callable[[Rank], object]] = []
         self.on_departures: list[Callable[[LocalJob, list[Departure]], object]] = []  # of ranks on any node
         self.on_job_ended: list[Callable[[LocalJob, bool], object]] = []  # the flag says whether it died

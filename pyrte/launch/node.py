@@ -24,8 +24,10 @@ def run_nursery(channel: Channel, options: Options, own: Program | None) -> Nurs
     Under srun, `own` is the task's program. Otherwise each order names one.
     """
     import pyrte.api.environment  # noqa: F401  (once, rather than in every rank)
-    from pyrte.rank import app, runtime
+    from pyrte.compat import libraries
+    from pyrte.rank import app, engines, runtime  # noqa: F401
 
+    libraries.prepare()
     runtime.forbidden = "a module of --preload imports MPI, which only a rank can do: leave it out"
     preload = Preload(options.preload or [])
     nursery = Nursery(channel, preload.before_fork)

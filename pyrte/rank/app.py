@@ -11,9 +11,10 @@ import sys
 from importlib.machinery import SourceFileLoader
 
 from pyrte import compat
+from pyrte.compat import libraries, restart
 from pyrte.options import Options, Program
 from pyrte.rank import joining, reporting, runtime
-from pyrte.ticket import OPEN, Ticket, reserve_for, set_tripwire
+from pyrte.ticket import ENGINE, OPEN, Ticket, reserve_for, set_tripwire
 from pyrte.wire import from_rank
 
 TYPE_CHECKING = False
@@ -31,7 +32,9 @@ def become_rank(order: StartOrder, program: Program, options: Options) -> NoRetu
     os.environ.update(program.environment)
     ticket = Ticket(order["socket"], order["jobid"], order["vpid"], order["size"])
     ticket.export(OPEN)
-    if ticket.size > 1:
+    if options.engine != "auto":
+        os.environ[ENGINE] = options.engine
+    if ticket.size > 1 and options.engine != "library":
         set_tripwire()
     reporting.announce_parallel_run(order["vpid"], order["size"], order["local"])
     try:
@@ -48,6 +51,8 @@ def become_rank(order: StartOrder, program: Program, options: Options) -> NoRetu
         forked = joining.Forked(ticket)
     except ConnectionRefusedError:  # the job is over already
         os._exit(1)
+    libraries.offer(ticket.socket, ticket.jobid, ticket.vpid)
+    restart.remember_start(program)
     try:
         if options.preconnect:
             from pyrte import preconnect
@@ -124,7 +129,7 @@ def _isolating_flags(program: Program) -> list[str]:
 def _execute(program: Program, ticket: Ticket) -> NoReturn:
     os.environ.setdefault("PYTHONUNBUFFERED", "1")  # what it prints before it imports MPI must not be lost either
     compat.export()
-    if ticket.size > 1 and (flags := _isolating_flags(program)):
+    if ticket.size > 1 and os.environ.get(ENGINE) != "library" and (flags := _isolating_flags(program)):
         probe = [program.target, *flags, "-c", "import sys; sys.exit('pyrte.compat' not in sys.modules)"]
         if os.waitpid(os.posix_spawnp(program.target, probe, os.environ), 0)[1]:
             joining.stop_job(
@@ -134,6 +139,7 @@ def _execute(program: Program, ticket: Ticket) -> NoReturn:
             )
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
         signal.signal(number, signal.SIG_DFL)
+    os.environ.update(libraries.for_command(ticket.socket, ticket.jobid, ticket.vpid, os.environ))
     os.execvp(program.target, [program.target, *program.arguments])
 
 

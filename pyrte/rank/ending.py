@@ -6,6 +6,7 @@ import os
 
 from pyrte import _engine as engine
 from pyrte._linux import send_status_at_exit
+from pyrte.compat import libraries
 from pyrte.rank import joining, reporting, shutdown
 from pyrte.wire import from_rank, to_rank
 from pyrte.wire.channel import EXIT_STATUS, closed
@@ -90,8 +91,11 @@ class Ending:
         while self._before_finishing:
             self._before_finishing.pop()()
 
-    def _finish(self, status: int | None, cause: str = "", failing: bool = False) -> None:
-        """`status` is None at the exit of a program that Python runs by itself: only the C library learns it."""
+    def _finish(self, status: int | None, cause: str = "", failing: bool = False, hurried: bool = False) -> None:
+        """`status` is None at the exit of a program that Python runs by itself: only the C library learns it.
+
+        A rank with an MPI library is `hurried`. That finalizes after the interpreter, and its peers may wait for it.
+        """
         rank, daemon = self._rank, self._daemon
         rank.finished = True
         reporting.flush()
@@ -106,6 +110,9 @@ class Ending:
             self._serve_until(lambda: rank.ended or not engine.owes(rank.job))
             if not rank.ended:
                 daemon.send(from_rank.all_sent(failing))
+            if hurried:
+                self._leave_the_rest_to_c(rank.admission)
+                return
             if status is None and not (rank.map.size == 1 or engine.wait_until(lambda: rank.ended, None, SERVES_FOR)):
                 # Other ranks may be polling for this one, and must learn whether it has failed. So the interpreter
                 # exits, and a C exit handler reports the status. The process still stays until the job ends.
@@ -118,6 +125,13 @@ class Ending:
             if (disagreement := reporting.find_disagreement()) is not None:
                 self.fail(1, f"found that {disagreement}")
         rank.ended = True
+        engine.stop("MPI has been finalized", False)
+        self._close_paths()
+
+    def _leave_the_rest_to_c(self, admission: joining.Admission) -> None:
+        """The process stays until the job ends, as a library that is not finalized may need it to."""
+        send_status_at_exit(os.dup(admission.channel.socket.fileno()), EXIT_STATUS, admission.daemon_pid)
+        self._status_follows = self._rank.ended = True
         engine.stop("MPI has been finalized", False)
         self._close_paths()
 
@@ -146,7 +160,7 @@ class Ending:
             engine.wait_until(lambda: self._job_goes_on is not None)
         if not rank.finished and (self._job_goes_on or not rank.failed):
             forked = joining.Forked.this_process()
-            self._finish(None if forked is None else forked.exit_status)
+            self._finish(None if forked is None else forked.exit_status, hurried=libraries.have_started())
         self._leave()
 
     def before_os_exit(self) -> None:

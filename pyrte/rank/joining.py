@@ -9,7 +9,7 @@ import time
 
 from pyrte import slurm
 from pyrte._cpuset import CpuSet
-from pyrte.compat import launchers
+from pyrte.compat import launchers, libraries
 from pyrte.errors import PyrteError
 from pyrte.ticket import RESERVED, TAKEN, Ticket, remove_tripwire
 from pyrte.version import PACKAGE, VERSION
@@ -131,7 +131,12 @@ def find_job(options: Options) -> Admission | None:
         stop_job(None, f"cannot start MPI: {error}")
     ticket = Ticket.inherited()
     admission = None if ticket is None else _by_ticket(ticket)
-    return admission or (by_step(options) if slurm.in_unclaimed_step() else None)
+    admission = admission or (by_step(options) if slurm.in_unclaimed_step() else None)
+    if admission is None:
+        libraries.withdraw()
+    else:
+        libraries.offer(admission.socket_name, admission.welcome["map"][0], admission.vpid)
+    return admission
 
 
 def _by_ticket(ticket: Ticket) -> Admission | None:

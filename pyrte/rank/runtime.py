@@ -27,6 +27,8 @@ from pyrte.wire.channel import STACK_SIGNAL, pid_of_other_end
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from pyrte.rank.joining import Admission
     from pyrte.wire.records import Departure, SharedMemory
 
@@ -77,6 +79,8 @@ class Runtime(RankState):
         self.keeps_waiting = threads.HopelessWaits().go_on
         self.daemon.messages.on(to_rank.ranks_departed)(self._ranks_departed)
         self.daemon.messages.on(to_rank.other_job_ended)(self._other_job_ended)
+        self.on_library_taken: Callable[[str], object] = bool
+        self.daemon.messages.on(to_rank.library_taken)(self._library_taken)
         engine.start(self.job, self.vpid, self.map.size, self.options.transports, self.options.node_timeout, self)
         _current = self
         if admission is not None:
@@ -135,6 +139,10 @@ class Runtime(RankState):
                 os.close(fd)
             else:
                 engine.share_memory(job, fd, memory["vpids"])
+
+    def _library_taken(self, why: str) -> None:
+        self.options.engine = "library"
+        self.on_library_taken(why)
 
     def _ranks_departed(self, jobid: int, departures: list[Departure]) -> None:
         if (job := engine.find_job(jobid)) is not None:

@@ -32,6 +32,21 @@ def child_imported_mpi(jobid: int, vpid: int) -> Greeting:
 
 
 @message
+def offer_library(jobid: int, vpid: int, is_python: bool, fds: Fds) -> Greeting:
+    """If an MPI library starts in this process, it will speak on that socket. Nothing follows on the channel."""
+
+
+@message
+def needs_library(why: str) -> FromRank:
+    """The program needs C handles, so the whole job must take the library's engine."""
+
+
+@message
+def restarting() -> FromRank:
+    """The rank will exec its program, and join again. It waits for the daemon to close the channel."""
+
+
+@message
 def call(number: int, request: Request) -> FromRank:
     """Makes a request. The `reply` has the same number."""
 

@@ -143,6 +143,32 @@ def fence_complete(jobid: int, number: int) -> ToDaemon:
     """Every rank of the job has entered that fence of the modex."""
 
 
+# MPI libraries
+@message
+def library_started(jobid: int, start: int, protocol: str, who: str) -> ToDaemon:
+    """That rank has started a library for the `start`th time, and so must every other."""
+
+
+@message
+def library_awaits(jobid: int, start: int, who: str, vpids: list[int]) -> Contribution:
+    """The ranks that have still not done so, some time after `library_started`."""
+
+
+@message
+def library_fence_entered(jobid: int, number: int, parts: list[bytes]) -> Contribution:
+    """With what each node's ranks have put since the last. The root answers with `library_fence_complete`."""
+
+
+@message
+def library_fence_complete(jobid: int, number: int, parts: list[bytes]) -> ToDaemon:
+    """Every rank's library has entered that fence."""
+
+
+@message
+def take_library(why: str) -> ToDaemon:
+    """A rank needs C handles, so mpi4py must be the real one in all."""
+
+
 # Standard streams
 @message
 def output(origin: int, chunk: Chunk) -> ToDaemon:

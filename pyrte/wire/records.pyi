@@ -31,7 +31,13 @@ class Greeting(Packet):
 class ToProcess(ToRank, ToNursery):
     """From a daemon to a rank or a nursery."""
 
-class ChannelEvent(Greeting, FromRank, FromNursery, ToProcess):
+class FromPmix(Packet):
+    """From a PMIx server to its daemon."""
+
+class ToPmix(Packet):
+    """From a daemon to one of its PMIx servers."""
+
+class ChannelEvent(Greeting, FromRank, FromNursery, ToProcess, FromPmix, ToPmix):
     """Nobody builds and sends these: the receiver's channel makes them of what it reads."""
 
 class InTree(Packet):
@@ -136,6 +142,20 @@ class BlockedRank(TypedDict):
     stall: int  # numbers the blocked call, so that two waves can tell that it is the same; 0 if there is none
     waiting: str
     holds_sends: bool  # whether flow control is keeping messages back
+
+class PmixJob(TypedDict):
+    """What a PMIx server needs to know of its job."""
+
+    jobid: int
+    name: str
+    size: int
+    universe: int
+    programs: int
+    hosts: list[str]
+    ranks: list[Runs]  # parallel to `hosts`
+    node: int  # which of them this is
+    local: dict[int, tuple[int, str, str]]  # by vpid: the program's number, a list of CPUs, the locality string
+    oversubscribed: bool
 
 NodeReport = tuple[NodeRecord, NodeResources]
 

@@ -48,6 +48,27 @@ def get_ofi_address(jobid: int, vpid: int) -> Call[OfiAddress | str]:
     """Waits for that rank's `put_ofi_address`."""
 
 
+# MPI libraries
+@message
+def get_pmix_data(jobid: int, start: int, vpid: int) -> Call[bytes]:
+    """What a rank has put, as libpmix has packed it."""
+
+
+@message
+def publish_service(service: str, port: str) -> Call[None]:
+    """Fails if the name is taken."""
+
+
+@message
+def lookup_service(service: str) -> Call[str]:
+    """Fails at once if the name is not published."""
+
+
+@message
+def unpublish_service(service: str) -> Call[None]:
+    """Fails if the name is not published."""
+
+
 # Other jobs
 @message
 def contact() -> Call[Contact]:

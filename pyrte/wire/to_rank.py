@@ -84,3 +84,8 @@ def report_connections() -> ToRank:
 @message
 def all_finished() -> ToRank:
     """Every rank of the job has finished, so this one need not serve the others any longer."""
+
+
+@message
+def library_taken(why: str) -> ToRank:
+    """Some rank needs C handles. One that has mpi4py on pyrte's engine must start again, or end the job."""

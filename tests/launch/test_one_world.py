@@ -124,8 +124,8 @@ def test_under_open_mpis_launcher_as_its_environment_shows_it(job):
 
 def test_an_outer_launchers_variables_do_not_reach_the_ranks(job):
     outer = {"PMI_FD": "7", "PMI_SIZE": "1", "PMIX_MCA_gds": "hash"}
-    result = job("sh", "-c", 'echo "$PMI_FD$PMIX_MCA_gds"', env=outer)
-    assert (result.returncode, result.stdout) == (0, "hash\n" * 2)
+    result = job("sh", "-c", 'echo "$PMI_FD $PMIX_MCA_gds"', env=outer)
+    assert result.returncode == 0 and result.stdout.split()[1::2] == ["hash"] * 2 and "7" not in result.stdout.split()
 
 
 def test_a_launcher_may_be_a_ranks_child_but_not_a_rank(job):

@@ -24,13 +24,27 @@ class Refusal:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == "mpi4py.MPI":
-            advice = "Install pyrte for it, and start the job with that Python."
+            advice = "Install pyrte for it and start the job with that Python, or use --engine library."
             os.write(2, os.fsencode(f"pyrte: {sys.executable} cannot be a rank: {self.reason}. {advice}\n"))
             os._exit(1)
 
 
+def has_another_launcher() -> bool:
+    """pyrte sets PMI_FD too, and marks its own with the descriptor's number and inode."""
+    if "PMI_PORT" in os.environ or "PMIX_RANK" in os.environ:
+        return True
+    fd, _, inode = os.environ.get("PYRTE_LIBRARY_SOCKET", "").partition(" ")
+    if os.environ.get("PMI_FD", fd) != fd:
+        return True
+    try:
+        found = os.fstat(int(fd))
+    except (OSError, ValueError):
+        return False
+    return found.st_mode >> 12 == 0o14 and str(found.st_ino) != inode  # another socket
+
+
 def install() -> None:
-    if any(name in os.environ for name in ("PMI_FD", "PMI_PORT", "PMIX_RANK")):
+    if has_another_launcher():
         remove_tripwire()  # a rank has started a real MPI launcher, whose processes need the real mpi4py
         return
     sys.path.append(SITE[: -len("/pyrte/compat/site")])  # pyrte need not be installed
@@ -39,7 +53,7 @@ def install() -> None:
     except (ImportError, SyntaxError):
         remove_tripwire()
         size, state = os.environ.get("PYRTE_TICKET", "").split()[3:5] or ("1", "")
-        if size != "1" and state == "open":
+        if size != "1" and state == "open" and os.environ.get("PYRTE_ENGINE") != "library":
             sys.meta_path.insert(0, Refusal("pyrte was not built for this Python"))
     else:
         compat.install_at_start_up()
