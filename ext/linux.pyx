@@ -4,6 +4,7 @@ from cpython.exc cimport PyErr_SetFromErrno
 from libc.errno cimport EINTR, errno
 from libc.stdio cimport fflush
 from posix.dlfcn cimport dlopen, dlsym
+from posix.fcntl cimport F_DUPFD, fcntl
 from posix.unistd cimport getpid, read, write
 from posix.wait cimport waitpid
 
@@ -55,6 +56,14 @@ def memory_file(str name):
     if fd < 0:
         PyErr_SetFromErrno(OSError)
     return fd
+
+
+def inheritable_copy(int fd, int lowest):
+    """fcntl's F_DUPFD. Importing that module would slow the start of every rank."""
+    cdef int copy = fcntl(fd, F_DUPFD, lowest)
+    if copy < 0:
+        PyErr_SetFromErrno(OSError)
+    return copy
 
 
 def die_with_parent(int signal):

@@ -2,6 +2,7 @@
 
 An installed mpi4py is used as it is, except for its MPI module. Without one, `standin` takes its place.
 New interpreters learn of this from site/pyrte_hook.py.
+The launcher imports this package too, so what only a rank needs is imported in the functions.
 """
 
 from __future__ import annotations
@@ -11,7 +12,6 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
 from pyrte import ticket
-from pyrte.compat import c_handles, libraries, restart
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,11 +28,19 @@ def find_installed() -> ModuleSpec | None:
 
 
 class Finder:
+    def __init__(self) -> None:
+        from pyrte.compat import c_handles
+
+        self._c_handles = c_handles
+        c_handles.watch_extensions(_needs_handles)
+        if "ctypes" in sys.modules:
+            c_handles.watch_ctypes(_needs_handles)
+
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if name == "ctypes":
-            c_handles.watch_ctypes(_needs_handles)
+            self._c_handles.watch_ctypes(_needs_handles)
         if name == "neuron":
-            c_handles.before_neuron()
+            self._c_handles.before_neuron()
         if name == "mpi4py":
             from importlib.util import spec_from_file_location
 
@@ -47,14 +55,14 @@ class Finder:
     def exec_module(self, module: ModuleType) -> None:
         from pyrte.rank import engines
 
-        c_handles.before_choosing(_needs_handles)
+        self._c_handles.before_choosing(_needs_handles)
         if engines.choose() == "library":
             engines.load_library(self)
             return
         from pyrte import MPI
 
         sys.modules[module.__name__] = MPI
-        c_handles.watch_module(MPI, _needs_handles)
+        self._c_handles.watch_module(MPI, _needs_handles)
 
 
 def export() -> None:
@@ -66,13 +74,15 @@ def install() -> None:
     if not any(isinstance(finder, Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, Finder())
         export()
-        c_handles.watch_extensions(_needs_handles)
-        if "ctypes" in sys.modules:
-            c_handles.watch_ctypes(_needs_handles)
 
 
 def install_at_start_up() -> None:
     """In a new interpreter, before its program runs."""
+    from pyrte.compat import libraries, restart
+
+    if libraries.MARK in os.environ and libraries.is_any_loaded():
+        ticket.remove_tripwire()  # an MPI program has embedded Python, so mpi4py must be on that program's library
+        return
     libraries.forget_inherited()
     restart.remember_start(None)
     install()

@@ -11,6 +11,7 @@ from importlib.machinery import ExtensionFileLoader
 
 from pyrte._linux import library_reaches
 from pyrte.compat import libraries
+from pyrte.ticket import ENGINE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -100,11 +101,6 @@ def watch_ctypes(need: Need) -> None:
         vars(sys.modules["ctypes"]).update(_dlopen=watched)
 
 
-def _has_mpi_library() -> bool:
-    with open("/proc/self/maps", "rb") as maps:
-        return b"/libmpi" in maps.read()
-
-
 def watch_module(module: ModuleType, need: Need) -> None:
     """`module` is pyrte.MPI."""
     if _Seen.own_file is not None:
@@ -113,13 +109,14 @@ def watch_module(module: ModuleType, need: Need) -> None:
 
     def refusing(name: str, refuse: Callable[..., object]) -> Callable[..., object]:
         def call(*arguments: object) -> object:
-            need(f"the program calls MPI.{name}")
+            if os.environ.get(ENGINE) != "pyrte":  # no handle comes of it, so there the program may catch the error
+                need(f"the program calls MPI.{name}")
             return refuse(*arguments)
 
         return call
 
     def missing(name: str) -> object:
-        if name == "__pyx_capi__" and _has_mpi_library():
+        if name == "__pyx_capi__" and libraries.is_any_loaded():
             need("an extension uses mpi4py's C interface")
         raise AttributeError(f"module 'mpi4py.MPI' has no attribute {name!r}")
 
@@ -127,7 +124,7 @@ def watch_module(module: ModuleType, need: Need) -> None:
         """Such a number may only be meant for f2py or fromhandle, unless there is a library that could take it."""
 
         def convert(handle: Any) -> int:
-            if _Seen.number_given is None and _has_mpi_library():
+            if _Seen.number_given is None and libraries.is_any_loaded():
                 need(f"the program takes {name} for a C or Fortran library")
             _Seen.number_given = name
             return int(handle.toint())

@@ -38,16 +38,19 @@ class _Own:
     guarding = False
 
 
-def _connect(socket_name: str, jobid: int, vpid: int, is_python: bool) -> _socket.socket:
+def _connect(
+    socket_name: str, jobid: int, vpid: int, is_python: bool, existing: channels.Channel | None = None
+) -> _socket.socket:
     ours, theirs = _socket.socketpair()
     ours.setblocking(True)  # whatever default timeout the app has set
     try:
-        channel = channels.connect(socket_name)
+        channel = existing or channels.connect(socket_name)
     except ConnectionRefusedError:  # a library then fails to start, rather than be a world of one
         theirs.close()
         return ours
     channel.send(from_rank.offer_library(jobid, vpid, is_python, Fds([theirs.detach()])))
-    channel.close()
+    if existing is None:
+        channel.close()
     return ours
 
 
@@ -57,15 +60,13 @@ def _variables(fd: int) -> dict[str, str]:
 
 def for_command(socket_name: str, jobid: int, vpid: int, environment: Mapping[str, str]) -> dict[str, str]:
     """The variables to add for a program that this process is about to exec."""
-    import fcntl
-
     link = _connect(socket_name, jobid, vpid, is_python=False)
-    fd = fcntl.fcntl(link.fileno(), fcntl.F_DUPFD, LOWEST_INHERITED)
+    fd = _linux.inheritable_copy(link.fileno(), LOWEST_INHERITED)
     link.close()
     hook = HOOK
     if " " in hook or ":" in hook:  # LD_PRELOAD has no way to quote them
         with open(HOOK, "rb") as file:
-            hook = f"/proc/{os.getpid()}/fd/{fcntl.fcntl(file, fcntl.F_DUPFD, LOWEST_INHERITED)}"
+            hook = f"/proc/{os.getpid()}/fd/{_linux.inheritable_copy(file.fileno(), LOWEST_INHERITED)}"
     return _variables(fd) | {
         TRIPWIRE: environment.get(TRIPWIRE, TRIPWIRE_TEXT),
         "LD_PRELOAD": _with(environment.get("LD_PRELOAD", ""), hook),
@@ -101,12 +102,16 @@ def prepare() -> None:
         _guard_children()
 
 
-def offer(socket_name: str, jobid: int, vpid: int) -> None:
-    """From now on, a library that starts in this Python process joins the job as that rank."""
+def offer(socket_name: str, jobid: int, vpid: int, forked: channels.Channel | None = None) -> None:
+    """From now on, a library that starts in this Python process joins the job as that rank.
+
+    A process that a nursery has `forked` saves a connection by giving its channel.
+    """
     if _Own.socket is None:
         prepare()
-        _Own.socket, _Own.rank = _connect(socket_name, jobid, vpid, is_python=True), (socket_name, jobid, vpid)
-        for name, value in _variables(_Own.socket.fileno()).items():
+        _Own.socket, _Own.rank = _connect(socket_name, jobid, vpid, True, forked), (socket_name, jobid, vpid)
+        copy = os.dup(_Own.socket.fileno())  # MPICH closes it when it finalizes
+        for name, value in _variables(copy).items():
             os.putenv(name, value)
 
 
@@ -119,12 +124,17 @@ def withdraw() -> None:
         _Own.socket = None
 
 
+def is_any_loaded() -> bool:
+    with open("/proc/self/maps", "rb") as maps:
+        return b"/libmpi" in maps.read()
+
+
 def have_started() -> bool:
     """Whether a library in this process has joined the job. The daemon then gives its end of the socket a name."""
     try:
         return _Own.socket is not None and bool(_Own.socket.getpeername())
-    except OSError:  # the library has closed it, on finalizing
-        return True
+    except OSError:  # the program has closed descriptors that are not its own
+        return False
 
 
 def _hidden_names() -> list[bytes]:
@@ -163,7 +173,7 @@ def _guard_children() -> None:
 
     def guarded_execve(path: Any, argv: Any, env: Any) -> None:
         """The new program takes this one's place, as the rank too."""
-        if _Own.socket is not None and os.access(path, os.X_OK):
+        if _Own.socket is not None and (isinstance(path, int) or os.access(path, os.X_OK)):
             env = {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
             env |= for_command(*_Own.rank, env)
         execve(path, argv, env)
@@ -175,6 +185,14 @@ def _guard_children() -> None:
     vars(_posixsubprocess).update(fork_exec=guarded_fork_exec)
     if hasattr(sys.modules.get("subprocess"), "_fork_exec"):
         vars(sys.modules["subprocess"]).update(_fork_exec=guarded_fork_exec)
-    vars(os).update(system=guarded_system, execv=guarded_execv, execve=guarded_execve)
-    vars(os).update(posix_spawn=guarded_spawn(os.posix_spawn), posix_spawnp=guarded_spawn(os.posix_spawnp))
+    guards: dict[str, Callable[..., object]] = {
+        "system": guarded_system,
+        "execv": guarded_execv,
+        "execve": guarded_execve,
+        "posix_spawn": guarded_spawn(os.posix_spawn),
+        "posix_spawnp": guarded_spawn(os.posix_spawnp),
+    }
+    for name, guard in guards.items():
+        guard.__module__, guard.__name__, guard.__qualname__ = "os", name, name  # so that it can be pickled
+        setattr(os, name, guard)
     os.register_at_fork(after_in_child=withdraw)

@@ -104,7 +104,7 @@ class Admission:
             return
 
         def handle(packet: Packet) -> None:
-            if from_rank.join.matches(packet):
+            if from_rank.join.matches(packet) or from_rank.offer_library.matches(packet):
                 self._greet(channel, packet)
             elif rank.channel is None and not closed.matches(packet):
                 self._jobs.receive(rank, packet)
@@ -157,7 +157,8 @@ class Admission:
     def _offer_library(self, channel: ServedChannel, jobid: int, vpid: int, is_python: bool, fds: Fds) -> None:
         """Few Python ranks use a library, so they go without its socket where the job would not fit otherwise."""
         rank = self._rank_for(channel, jobid, vpid)
-        channel.close()
+        if rank is not None and channel is not rank.first_channel:
+            channel.close()
         ranks = sum(len(job.ranks) for job in self._jobs.by_id.values())
         fits = not is_python or 4 * ranks + 40 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         for fd in fds:

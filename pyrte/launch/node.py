@@ -18,16 +18,25 @@ if TYPE_CHECKING:
     from pyrte.options import Options
 
 
-def run_nursery(channel: Channel, options: Options, own: Program | None) -> Nursery:
-    """Serve as the parent of ranks until the job is over. In a rank this never returns.
-
-    Under srun, `own` is the task's program. Otherwise each order names one.
-    """
-    import pyrte.api.environment  # noqa: F401  (once, rather than in every rank)
+def _warm_up() -> None:
+    """Do once what every Python rank would."""
+    import pyrte.api.environment
+    import pyrte.compat.c_handles
+    import pyrte.rank.engines  # noqa: F401
     from pyrte.compat import libraries
-    from pyrte.rank import app, engines, runtime  # noqa: F401
 
     libraries.prepare()
+
+
+def run_nursery(channel: Channel, options: Options, own: Program | None, forks_python: bool) -> Nursery:
+    """Serve as the parent of ranks until the job is over. In a rank this never returns.
+
+    Under srun, `own` is the task's program. Otherwise each order names one. Without `forks_python`, all are commands.
+    """
+    from pyrte.rank import app, runtime
+
+    if forks_python:
+        _warm_up()
     runtime.forbidden = "a module of --preload imports MPI, which only a rank can do: leave it out"
     preload = Preload(options.preload or [])
     nursery = Nursery(channel, preload.before_fork)
@@ -54,7 +63,8 @@ def run_daemon(setup: Setup, listener: _socket.socket) -> int:
             setup.topology_query.close()
         if setup.pmi_fd is not None:
             os.close(setup.pmi_fd)
-        run_nursery(Channel(theirs), setup.options, None)
+        kinds = {program["kind"] for program in setup.programs}  # only the root knows them yet
+        run_nursery(Channel(theirs), setup.options, None, kinds != {"command"})
         os._exit(0)
     theirs.close()
     from pyrte.daemon.main import Daemon

@@ -45,7 +45,7 @@ def run_task(options: Options, programs: list[Program]) -> int:
         except ConnectionRefusedError:
             return "died" if daemon else "retry"
         channel.send(with_nursery.offer_task(step.rank, joining.own_cpus()))
-        nursery = run_nursery(channel, options, programs[0])
+        nursery = run_nursery(channel, options, programs[0], programs[0].kind != "command")
         channel.close()
         return "died" if nursery.outcome is None else nursery.outcome
 

@@ -51,7 +51,7 @@ def become_rank(order: StartOrder, program: Program, options: Options) -> NoRetu
         forked = joining.Forked(ticket)
     except ConnectionRefusedError:  # the job is over already
         os._exit(1)
-    libraries.offer(ticket.socket, ticket.jobid, ticket.vpid)
+    libraries.offer(ticket.socket, ticket.jobid, ticket.vpid, forked.channel)
     restart.remember_start(program)
     try:
         if options.preconnect:

@@ -33,7 +33,7 @@ def child_imported_mpi(jobid: int, vpid: int) -> Greeting:
 
 @message
 def offer_library(jobid: int, vpid: int, is_python: bool, fds: Fds) -> Greeting:
-    """If an MPI library starts in this process, it will speak on that socket. Nothing follows on the channel."""
+    """If an MPI library starts in this process, it will speak on that socket. It may follow `forked`."""
 
 
 @message

@@ -158,6 +158,14 @@ def test_ranks_never_stay_on_different_engines(lab, run):
 def test_engine_pyrte_is_never_left(run):
     result = run("--engine", "pyrte", "-c", "import solver; print('went on')")
     assert stopped(result) and "solver uses mpi4py's C interface" in result.stderr
+    assert "NotImplementedError" in run("--engine", "pyrte", "-c", "from mpi4py import MPI; MPI._sizeof(1)").stderr
+
+
+def test_a_python_in_an_mpi_program_gets_that_programs_library(run, library):
+    source = "#include <mpi.h>\n__attribute__((constructor)) static void start(void) { MPI_Init(0, 0); }"
+    wrapper = f'LD_PRELOAD=$LD_PRELOAD:{library.build_shared("host", source)} exec "$@"'
+    code = "from mpi4py import MPI; print(MPI.get_vendor()[0], MPI.COMM_WORLD.allreduce(1)); MPI.Finalize()"
+    assert run("sh", "-c", wrapper, "sh", sys.executable, "-c", code).stdout == "MPICH 2\n" * 2
 
 
 def test_a_program_that_needs_no_handles_keeps_pyrtes_engine(run):
