@@ -77,7 +77,8 @@ def main():
     tests, gaps, passed, failed = fetch_suite(arguments.cache.resolve()), read_gaps(), 0, 0
     for ranks in arguments.ranks.split(","):
         size = ["-n", "2" if ranks == "tcp" else ranks]
-        launcher = [sys.executable, "-m", "pyrte", *size, *(["--transports", "tcp"] if ranks == "tcp" else [])]
+        launcher = [sys.executable, "-m", "pyrte", "--engine", "pyrte", *size]
+        launcher += ["--transports", "tcp"] if ranks == "tcp" else []
         ours, theirs = {}, {}
         for name in arguments.files:
             outcomes, details = run_file(launcher, sys.executable, tests, name, 600)
