@@ -123,11 +123,11 @@ def watch_module(module: ModuleType, need: Need) -> None:
     def as_number(name: str) -> Callable[[Any], int]:
         """Such a number may only be meant for f2py or fromhandle, unless there is a library that could take it."""
 
-        def convert(handle: Any) -> int:
+        def convert(self: Any) -> int:
             if _Seen.number_given is None and libraries.is_any_loaded():
                 need(f"the program takes {name} for a C or Fortran library")
             _Seen.number_given = name
-            return int(handle.toint())
+            return int(self.toint())
 
         return convert
 

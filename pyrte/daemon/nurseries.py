@@ -50,6 +50,7 @@ class Nurseries:
             "size": job.map.size,
             "local": list(job.ranks),
             "cpus": rank.cpus,
+            "oversubscribed": job.segment.description["oversubscribed"],
             "program": job.details["programs"][rank.program] if job.details["programs"] else None,
             "pipes": [0] * (launched and reads_stdin and node.index != ROOT) + [1, 2] * piped,
             "reads_stdin": reads_stdin,

@@ -32,6 +32,8 @@ def become_rank(order: StartOrder, program: Program, options: Options) -> NoRetu
     os.environ.update(program.environment)
     ticket = Ticket(order["socket"], order["jobid"], order["vpid"], order["size"])
     ticket.export(OPEN)
+    if order["oversubscribed"]:  # Intel MPI learns that only from its own launcher, and would spin
+        os.environ.setdefault("I_MPI_THREAD_YIELD", "2")
     if options.engine != "auto":
         os.environ[ENGINE] = options.engine
     if ticket.size > 1 and options.engine != "library":

@@ -129,6 +129,7 @@ class StartOrder(TypedDict):
     size: int
     local: list[int]  # the job's ranks on this node
     cpus: int
+    oversubscribed: bool
     program: ProgramFields | None  # None under srun, where the task has its own command line
     pipes: list[int]  # the standard streams that go through the daemon
     reads_stdin: bool
