@@ -4,6 +4,7 @@ from cpython.exc cimport PyErr_SetFromErrno
 from libc.errno cimport EINTR, errno
 from libc.stdio cimport fflush
 from posix.dlfcn cimport dlopen, dlsym
+from posix.fcntl cimport F_DUPFD, fcntl
 from posix.unistd cimport getpid, read, write
 from posix.wait cimport waitpid
 
@@ -11,6 +12,9 @@ from posix.wait cimport waitpid
 cdef extern from "<sys/prctl.h>":
     enum: PR_SET_PDEATHSIG, PR_SET_PTRACER
     int prctl(int, unsigned long, unsigned long, unsigned long, unsigned long)
+
+cdef extern from "<unistd.h>":
+    char** environ
 
 cdef extern from "<stdlib.h>":
     int on_exit(void (*handler)(int status, void* argument) noexcept nogil, void* argument)
@@ -52,6 +56,14 @@ def memory_file(str name):
     if fd < 0:
         PyErr_SetFromErrno(OSError)
     return fd
+
+
+def inheritable_copy(int fd, int lowest):
+    """fcntl's F_DUPFD. Importing that module would slow the start of every rank."""
+    cdef int copy = fcntl(fd, F_DUPFD, lowest)
+    if copy < 0:
+        PyErr_SetFromErrno(OSError)
+    return copy
 
 
 def die_with_parent(int signal):
@@ -118,3 +130,13 @@ def library_reaches(bytes path, bytes symbol, int flags):
     """Whether a shared library, or one that it links, defines `symbol`. The library stays loaded."""
     cdef void* library = dlopen(path, flags)
     return library != NULL and dlsym(library, symbol) != NULL
+
+
+def environment():
+    """The C library's NAME=value entries. os.environ lacks those that os.putenv and C code have set."""
+    cdef char** entry = environ
+    entries = []
+    while entry != NULL and entry[0] != NULL:
+        entries.append(<bytes>entry[0])
+        entry += 1
+    return entries

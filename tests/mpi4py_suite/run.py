@@ -75,7 +75,8 @@ def main():
     tests, gaps, passed, failed = fetch_suite(arguments.cache.resolve()), read_gaps(), 0, 0
     for ranks in arguments.ranks.split(","):
         size = ["-n", "2" if ranks == "tcp" else ranks]
-        launcher = [sys.executable, "-m", "pyrte", *size, *(["--transports", "tcp"] if ranks == "tcp" else [])]
+        launcher = [sys.executable, "-m", "pyrte", "--engine", "pyrte", *size]
+        launcher += ["--transports", "tcp"] if ranks == "tcp" else []
         ours, theirs = {}, {}
         for name in arguments.files or sorted({path.stem[5:] for path in tests.glob("test_*.py")} - NEED_A_C_LIBRARY):
             outcomes, details = run_file(launcher, sys.executable, tests, name, 600)

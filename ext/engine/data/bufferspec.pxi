@@ -208,7 +208,7 @@ cdef inline bint is_number(obj) except -1:
 
 cdef inline object whole_number(number):
     """Programs for older versions of mpi4py give counts as the floats of np.zeros(size)."""
-    whole = integer(number)
+    whole = PyNumber_Index(number) if type(number) is ndarray else integer(number)
     if whole is not number and whole != number:
         raise TypeError(f"expected a whole number as a count or displacement, found {number}")
     return whole
