@@ -10,5 +10,6 @@ if [ "$(id -u)" = 0 ]; then
     as_user=(setpriv --reuid 65534 --regid 65534 --clear-groups)
 fi
 cd "$work"
-HOME=$work "${as_user[@]}" apptainer exec --userns --cleanenv --home "$work" pyrte.sif \
+# The image is unpacked rather than mounted, because that user may have no access to /dev/fuse.
+HOME=$work "${as_user[@]}" apptainer exec --userns --unsquash --cleanenv --home "$work" pyrte.sif \
     pytest -q -p no:cacheprovider -m 'not cluster and not slow and not container' /opt/pyrte/tests "$@"
