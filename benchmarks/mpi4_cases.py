@@ -4,11 +4,14 @@ import numpy as np
 from cases import repeat
 from mpi4py import MPI
 
+_windows = []  # the other rank may still use one when this rank has gone on to the next case
+
 
 def _locked_window(comm, size, flavour):
     window = (
         MPI.Win.Allocate(size, comm=comm) if flavour == "Allocate" else MPI.Win.Create(np.zeros(size, "u1"), comm=comm)
     )
+    _windows.append(window)
     window.Lock_all()
     return window
 

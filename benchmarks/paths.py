@@ -31,6 +31,7 @@ PATHS = {
         f"copy_by_leaves_from={NEVER}",
         [(8, name, [1200 * KB, 4 * MB]) for name in ("gather", "scatter", "alltoall")],
     ),
+    "served access": ("served_up_to=0", [(2, "put", [8, 20 * KB])]),
     "board": (f"board_after={1 << 30}", [(2, "allreduce", [8]), (8, "allreduce", [8, 4000]), (8, "alltoall", [8])]),
 }
 
@@ -46,6 +47,10 @@ def operation_for(comm, name, size):
         for count in blocks
     )
 
+    if name == "put":
+        window = MPI.Win.Create(incoming, comm=comm)
+        window.Lock_all()
+
     def receive():
         if name == "probed":
             comm.Probe(other)
@@ -57,6 +62,7 @@ def operation_for(comm, name, size):
 
     call = {
         "burst": lambda: [comm.Send(outgoing, 1) if other else receive() for _ in range(64)],
+        "put": lambda: (window.Put(outgoing, other), window.Flush(other)),
         "swap": lambda: comm.Sendrecv(outgoing, other, 0, incoming),
         "bcast": lambda: (comm.Bcast(incoming if comm.rank else outgoing), comm.Barrier()),
         "gather": lambda: comm.Gather(outgoing, incoming),

@@ -95,7 +95,7 @@ ROWS = [
     *sized("TCP: Isend/Irecv rate", "message_rate", {8: 2}, "tcp", 64),
     *objects("TCP: send/recv", "object_ping_pong", {"array 800 B": 2, "array 24 MB": 2}, "tcp", 2),
     *(
-        Row(f"TCP: {name} {size(count)}", "window_access", ("Allocate", name, count), 1, "tcp")
+        Row(f"TCP: {name} {size(count)}", "window_access", ("Create", name, count), 1, "tcp")
         for name in ("Put", "Get", "Accumulate")
         for count in (8, 1_000_000)
     ),

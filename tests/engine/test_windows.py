@@ -193,7 +193,25 @@ def test_a_passive_target_need_not_call_mpi(comm):
         window.Free()
 
 
-@on_ranks(2)
+@on_ranks(2, oversubscribed=False)
+def test_a_small_access_is_served_until_its_target_is_slow_to_answer(comm):
+    window, own, _ = make_window(comm, "create", 1)
+    pid = comm.bcast(os.getpid(), 1)
+    if comm.rank == 0:
+        os.kill(pid, signal.SIGSTOP)
+        eventually(lambda: "State:\tT" in Path(f"/proc/{pid}/status").read_text())
+        threading.Timer(0.2, os.kill, [pid, signal.SIGCONT]).start()
+        for path in ("window_message", "kernel_copy"):
+            with paths_taken() as taken:
+                window.Lock(1)
+                window.Put(np.ones(1, int), 1)
+                window.Unlock(1)
+            assert taken[path] == 1
+    window.Free()
+    assert own == comm.rank
+
+
+@on_ranks(2, served_up_to=0)
 def test_the_paths_on_a_node(comm):
     for flavour, paths in (("allocate", {}), ("shared", {}), ("create", {"put": 1, "get": 1, "kernel_copy": 2})):
         window, _, _ = make_window(comm, flavour, 10)

@@ -239,6 +239,7 @@ cdef object run_decoder(Decoder* source, list buffers):
             elif opcode == MARK and source.marks <= MOST_DEPTH:
                 source.mark[source.marks] = source.top
                 source.marks += 1
+                value = None  # close_mark replaces an empty list only if the stack alone holds it
                 continue
             elif (opcode == BINPUT or opcode == BINGET) and has(source, 1):
                 index = source.cursor[0]

@@ -80,11 +80,13 @@ cdef Access access_remotely(Window window, Target target, Layout layout, int kin
     cdef Access access = new_access(window, target.rank)
     cdef Link link = access.peer.link
     cdef bint plain = layout.dense and window.regions is None
+    cdef bint direct = plain and kind <= GET and (
+        target.size > tuning.served_up_to or now() < window.parts[target.rank].busy_until)
     access.result, access.size = result, target.size
     operand.write_out()
     enter_critical()
     try:
-        if not (plain and kind <= GET and transfer_directly(link, access, target.offset, operand, kind == PUT)):
+        if not (direct and transfer_directly(link, access, target.offset, operand, kind == PUT)):
             if not plain:
                 send_shape(link, window, layout, target.offset, target.count)
             send_in_frames(access, kind, op, layout, target.offset if plain else -1, operand)

@@ -1,5 +1,8 @@
 # Epochs, as the origin sees them: when an access is allowed, and waiting until accesses are complete.
 
+cdef double PROMPT_ANSWER = 100e-6  # seconds
+
+
 cdef inline WindowPart* enter_part(Window window, int rank) except NULL:
     cdef WindowPart* part = window.part(rank)
     if part.locked or part.started:
@@ -71,9 +74,13 @@ cdef int ask_to_confirm(Window window, int rank, uint64_t released_share) except
 cdef int await_accesses(Window window, int rank) except -1:
     """They stay listed meanwhile, because another thread's flush must wait for them too."""
     cdef Access access, failed = None
+    cdef double start = now()
     for access in list(window.pending.get(rank, ())):
         await_done(access)
         failed = failed or (access if access.error and not access.has_request else None)
+    cdef double waited = now() - start
+    if waited > PROMPT_ANSWER:
+        window.parts[rank].busy_until = start + 100 * waited
     cdef list rest = [access for access in window.pending.pop(rank, ()) if not access.done]
     if rest:
         window.pending[rank] = rest

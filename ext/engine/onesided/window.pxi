@@ -25,6 +25,7 @@ cdef struct WindowPart:  # what this rank has made of that
     char* memory  # if mapped
     Control* control  # NULL if it is not
     bint started, locked  # the access epochs
+    double busy_until  # its owner was slow to answer, and is taken to be computing until then
     uint64_t share  # what this rank has added to the lock
 
 cdef dict windows = {}  # by id, until Free: other ranks may use one whatever becomes of its handle
@@ -61,7 +62,7 @@ cdef class Window(Context):
             raise MemoryError
         self.memory, self.regions, self.mappings = memory, [] if dynamic else None, [control]
         self.locked, self.pending, self.unconfirmed, self.lock_queue, self.lock_waits = set(), {}, set(), [], []
-        self.parts[self.rank] = WindowPart(True, True, memory.address, <Control*>control.address, False, False, 0)
+        self.parts[self.rank] = WindowPart(True, True, memory.address, <Control*>control.address, False, False, 0, 0)
         windows[self.id] = self
         return 0
 
