@@ -345,6 +345,20 @@ def test_an_interrupted_lock_is_not_left_held(comm):
     window.Free()
 
 
+@on_ranks(4, transports=("sm", "tcp"), background_progress=False)
+def test_an_owner_may_fill_what_it_has_allocated_before_its_next_call(comm):
+    window = MPI.Win.Allocate(8, comm=comm)
+    own = np.frombuffer(window, int)
+    if comm.rank == 0:
+        time.sleep(0.2)
+        own[0] = 100
+    window.Lock(0, MPI.LOCK_SHARED)
+    window.Accumulate(np.ones(1, int), 0)
+    window.Unlock(0)
+    window.Free()
+    assert comm.rank or own == 104
+
+
 def test_a_rank_that_has_finished_still_serves_its_window(lab):
     def program(comm):
         window = MPI.Win.Create(np.full(1, comm.rank + 5), comm=comm)

@@ -9,8 +9,12 @@ def open_window(Window window not None, buffer control not None, buffer memory, 
     cdef Data own = nothing if memory is None else memory.data
     cdef PartInfo mine = PartInfo(own.size, unit, <int64_t>own.address, block, node)
     cdef bint served = False
+    cdef HeadStart start
     cdef int rank
     window.open(control.data, own, memory is None)
+    cdef bint head_start = mapped and not window.shared and window.local.size > 1
+    if head_start:
+        window.parts[window.rank].control.lock = EXCLUSIVE + window.rank
     window.infos = allgather_words(window, <int64_t*>&mine, sizeof(PartInfo) // sizeof(int64_t))
     for rank in range(window.local.size):
         if window.info(rank).unit < 1:
@@ -20,6 +24,11 @@ def open_window(Window window not None, buffer control not None, buffer memory, 
     if served:
         window.service = Operation.__new__(Operation)
         continue_in_background(window.service)
+    if head_start:
+        start = HeadStart.__new__(HeadStart)
+        start.context = window
+        defer(start)
+        continue_in_background(start)
 
 
 cdef inline Layout parse_target_spec(spec, Target* target, Buffer own):

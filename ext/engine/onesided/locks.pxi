@@ -122,6 +122,20 @@ cdef inline int release_mapped_lock(Window window, int rank, uint64_t share) exc
     return release_own_lock(window, 0) if rank == window.rank else notify(window.local.peer(rank), UNLOCK, window.id, 0)
 
 
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class HeadStart(Operation):
+    """The owner's lock on memory that it has just allocated, until its next turn of progress.
+
+    Programs fill that memory at once, with no barrier, because other MPIs serve nobody before the owner's next call.
+    """
+
+    cdef int run(self) except -1:
+        self.complete()
+        return release_own_lock(<Window>self.context, EXCLUSIVE + self.context.rank)
+
+
 handle_notice(LOCK, on_lock)
 handle_notice(GRANT, on_grant)
 handle_notice(UNLOCK, on_unlock)
