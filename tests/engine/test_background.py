@@ -60,10 +60,11 @@ def test_collectives_move_while_all_other_ranks_are_busy(comm):
     for count, op in ((1, MPI.SUM), (500_000, MPI.SUM), (1000, MPI.Op.Create(add))):
         total, name = np.zeros(count, int), f"done-{count}"
         if comm.rank == comm.size - 1:
-            time.sleep(0.1)  # the others have left their calls by now
+            eventually(lambda name=name: len(list(Path().glob(f"{name}-*"))) == comm.size - 1)
         requests = [comm.Iallreduce(np.full(count, comm.rank), total, op), comm.Ibarrier()]
         if comm.rank < comm.size - 1:
             with paths_taken() as taken:
+                Path(f"{name}-{comm.rank}").touch()
                 stay_outside_mpi("python" if comm.rank == 0 else "sleep", name)
             assert comm.rank or taken["background_turn"]
         MPI.Request.Waitall(requests)

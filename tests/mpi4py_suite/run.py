@@ -47,6 +47,7 @@ def run_file(launcher, python, tests, name, limit):
     """Each case's outcome. It is ok if some rank passes it and none fails it."""
     with tempfile.TemporaryDirectory() as logs:
         suite = [python, tests / "main.py", "--no-builddir", "-v", "-i", rf"^test_{name}\.py$"]
+        suite += ["-x", "LibMPI"]  # two cases that load the MPI module as a C library, for which pyrte stops a job
         command = ["timeout", "-k", "5", str(limit), *launcher, "sh", "-c", LOGGED, logs, *suite]
         job = subprocess.run(command, cwd=tests, capture_output=True, text=True, env={**os.environ, "PYRTE_HOME": logs})
         texts = [path.read_text(errors="replace") for path in Path(logs).glob("*.log")]
