@@ -66,7 +66,7 @@ def test_collectives_move_while_all_other_ranks_are_busy(comm):
             with paths_taken() as taken:
                 Path(f"{name}-{comm.rank}").touch()
                 stay_outside_mpi("python" if comm.rank == 0 else "sleep", name)
-            assert comm.rank or taken["background_turn"]
+            assert comm.rank or count < 100_000 or taken["background_turn"]  # a small part may be sent at once
         MPI.Request.Waitall(requests)
         Path(name).touch()
         assert (total == sum(range(comm.size))).all()

@@ -84,7 +84,7 @@ cdef inline void multiply_complex(real* out, const char* left, const char* right
     cdef const real* a = <const real*>left
     cdef const real* b = <const real*>right
     cdef size_t i
-    for i in range(0, size // sizeof(real), 2):
+    for i in range(0, size // (2 * sizeof(real)) * 2, 2):
         out[i], out[i + 1] = a[i] * b[i] - a[i + 1] * b[i + 1], a[i] * b[i + 1] + a[i + 1] * b[i]
 
 
@@ -93,7 +93,7 @@ cdef inline void combine_located(int op, number* out, const char* left, const ch
     cdef size_t offset = 0, pair = sizeof(number) + 4
     cdef number a, b
     cdef int32_t a_index, b_index
-    while offset < size:
+    while offset + pair <= size:
         memcpy(&a, left + offset, sizeof(number))
         memcpy(&b, right + offset, sizeof(number))
         memcpy(&a_index, left + offset + sizeof(number), 4)
