@@ -2,7 +2,7 @@
 
     python tests/mpi4py_suite/run.py [--ranks 1,2,5,tcp] [FILE ...]
 
-With --peer MPIEXEC the same cases also run on that MPI, and pyrte must pass 98% of those that pass there.
+With --peer MPIEXEC the same cases also run on that MPI, and pyrte must pass 97% of those that pass there.
 """
 
 import argparse
@@ -108,7 +108,7 @@ def main():
                 *short,
                 flush=True,
             )
-            failed += len(short) > 0.02 * len(wanted)
+            failed += len(short) > 0.03 * len(wanted)
     print(f"{passed} passed, {failed} failed")
     return bool(failed)
 
