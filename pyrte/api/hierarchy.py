@@ -80,9 +80,9 @@ class Hierarchy:
         places = {rank: (*inside.get(rank, self._own), rank) for rank in self.by_node[self._own]}
         places |= {ranks[0]: (*place, ranks[0]) for place, ranks in self.by_node.items() if place != self._own}
         places.setdefault(root, (*self._node_of(root), root))
-        teams = []
+        teams, in_order = [], sorted(places)
         for depth in reversed(range(len(places[me]))):
-            group = [rank for rank in sorted(places) if places[rank][:depth] == places[me][:depth]]
+            group = [rank for rank in in_order if places[rank][:depth] == places[me][:depth]]
             leaders: dict[Place, int] = {}
             for rank in group:
                 if places[rank][: depth + 1] not in leaders or rank == root:

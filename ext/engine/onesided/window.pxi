@@ -6,7 +6,6 @@ cdef enum AccessKind:
 cdef enum:
     # What is accumulated at a time. Every element's size divides it, so none is ever cut in two.
     ATOMIC_CHUNK = 480 * 128
-    CONTROL_SIZE = 2 * LINE
 
 cdef struct Control:  # beside a rank's part, in memory that its node's other ranks can map
     uint64_t lock  # see locks.pxi
