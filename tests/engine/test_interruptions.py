@@ -91,7 +91,7 @@ def test_no_python_code_runs_in_a_critical_section(comm):
 @on_ranks(4, transports=ALL_TRANSPORTS)
 def test_a_handler_raises_at_every_line_that_runs_in_a_wait(comm):
     """Each line of pyrte's own that runs in the call sends the signal. Another thread is there to take it."""
-    state = {"waiting": False, "lines": 0, "raised": 0}
+    state = {"waiting": False, "raised": 0}
 
     def handler(*_):
         if state["waiting"]:
@@ -102,7 +102,6 @@ def test_a_handler_raises_at_every_line_that_runs_in_a_wait(comm):
     def trace(frame, _event, _argument):
         if "/pyrte/" not in frame.f_code.co_filename and frame.f_code.co_name != "add_into":
             return None
-        state["lines"] += 1
         os.kill(os.getpid(), signal.SIGUSR1)
         return trace
 
@@ -120,10 +119,11 @@ def test_a_handler_raises_at_every_line_that_runs_in_a_wait(comm):
     threading.Thread(target=time.sleep, args=[600], daemon=True).start()
     signal.signal(signal.SIGUSR1, handler)
     pyrte.modex.fence()
-    sys.settrace(trace)
-    mixed_traffic(comm, wait)
-    sys.settrace(None)
-    assert comm.allreduce(state["lines"]) > 0 and comm.allreduce(state["raised"]) > 0
+    # Whether a line runs in a wait, or in the call before it, depends on who is first. So go on until some have.
+    while comm.allreduce(state["raised"]) < 3:
+        sys.settrace(trace)
+        mixed_traffic(comm, wait)
+        sys.settrace(None)
 
 
 @on_ranks(2, transports=("tcp",))
