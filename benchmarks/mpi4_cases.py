@@ -9,7 +9,7 @@ _windows = []  # the other rank may still use one when this rank has gone on to 
 
 def _locked_window(comm, size, flavour):
     window = (
-        MPI.Win.Allocate(size, comm=comm) if flavour == "Allocate" else MPI.Win.Create(np.zeros(size, "u1"), comm=comm)
+        MPI.Win.Allocate(size, comm=comm) if flavour == "Allocate" else MPI.Win.Create(np.ones(size, "u1"), comm=comm)
     )
     _windows.append(window)
     window.Lock_all()

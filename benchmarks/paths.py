@@ -31,7 +31,7 @@ PATHS = {
         f"copy_by_leaves_from={NEVER}",
         [(8, name, [1200 * KB, 4 * MB]) for name in ("gather", "scatter", "alltoall")],
     ),
-    "served access": ("served_up_to=0", [(2, "put", [8, 20 * KB])]),
+    "served access": ("served_on_node=0", [(2, "put", [8, 20 * KB, 1000 * KB])]),
     "board": (f"board_after={1 << 30}", [(2, "allreduce", [8]), (8, "allreduce", [8, 4000]), (8, "alltoall", [8])]),
 }
 

@@ -22,6 +22,7 @@ IN_PLACE: InPlaceType
 BUFFER_AUTOMATIC: BufferAutomaticType
 ELEMENTS: dict[str, int]
 OP_NAMES: tuple[str, ...]
+WINDOW_CONTROL_SIZE: int
 NO_PROC_STATE: object
 NO_MEMBERS: Members
 pickle: Pickle

@@ -37,7 +37,7 @@ def window_frame(draw):
         payload = b"".join(struct.pack("<Q", number()) for _ in range(3 + 5 * draw.choice((1, 1, 2))))
     op = draw.choice((13, 14, draw.randrange(16)))
     signature = (
-        draw.randrange(6) << 29 | draw.randrange(2) << 28 | op << 24 | draw.choice((4, 8, 13, draw.randrange(30)))
+        draw.randrange(8) << 29 | draw.randrange(2) << 28 | op << 24 | draw.choice((4, 8, 13, draw.randrange(30)))
     )
     header = struct.pack("<QQII", window, number() * (kind > 12), kind << 24 | len(payload), signature)
     return damage(draw, header + payload) if draw.random() < 0.3 else header + payload

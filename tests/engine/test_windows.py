@@ -211,7 +211,31 @@ def test_a_small_access_is_served_until_its_target_is_slow_to_answer(comm):
     assert own == comm.rank
 
 
-@on_ranks(2, served_up_to=0)
+@on_ranks(2, transports=("tcp",))
+def test_a_write_carries_its_flush_once_single_writes_are_flushed(comm):
+    window, own, displacement = make_window(comm, "dynamic", 10)
+    comm.Barrier()
+    if comm.rank == 0:
+        window.Lock(1)
+        with paths_taken() as taken:
+            for writes in (1, 1, 1, 3, 1):
+                for _ in range(writes):
+                    window.Accumulate(np.ones(1, int), 1, displacement(1, 0))
+                window.Flush(1)
+        assert taken["write_and_flush"] == 3
+        window.Put(np.full(1, 5), 1, displacement(1, 10))
+        with raises(MPI.ERR_RMA_RANGE):
+            window.Flush(1)
+        window.Put(np.full(1, 5), 1, displacement(1, 1))
+        window.Flush(1)
+    comm.Barrier()
+    assert comm.rank == 0 or list(own[:3]) == [7, 5, 0]
+    if comm.rank == 0:
+        window.Unlock(1)
+    window.Free()
+
+
+@on_ranks(2, served_on_node=0)
 def test_the_paths_on_a_node(comm):
     for flavour, paths in (("allocate", {}), ("shared", {}), ("create", {"put": 1, "get": 1, "kernel_copy": 2})):
         window, _, _ = make_window(comm, flavour, 10)

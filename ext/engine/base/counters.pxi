@@ -9,6 +9,7 @@ cdef struct PathCounts:
     # Direct copies that it made: how it reached the memory, in which direction, and whether the peer took part
     uint64_t mapped_copy, kernel_copy, get, put, shared_copy
     uint64_t window_message  # accesses that the target had to serve
+    uint64_t write_and_flush  # those that carried their flush
     uint64_t board  # rounds
     uint64_t background_turn
 

@@ -97,14 +97,19 @@ cdef class Buffer(Data):
             self.allocate(self.size)
         return 0
 
+    cdef Py_ssize_t offset_of(self, Py_ssize_t displacement) except -1:
+        cdef Py_ssize_t offset = bytes_in(displacement, self.layout.extent)
+        if displacement and (displacement < 0 or not 0 < offset <= <Py_ssize_t>self.size):
+            raise ValueError(f"a displacement of {displacement} items of {self.layout.extent} bytes "
+                             f"lies outside the buffer of {self.size} bytes")
+        return offset
+
     @cython.cdivision(True)
     cdef Py_ssize_t items_from(self, Py_ssize_t offset, Py_ssize_t blocks) except -1:
         """The count per block, where the user gave none."""
         cdef Py_ssize_t size = <Py_ssize_t>self.size - offset, extent = self.layout.extent
         if size == 0:
             return 0
-        if size < 0 or offset < 0:
-            raise ValueError(f"the displacement of {offset} bytes lies outside the buffer of {self.size} bytes")
         if extent <= 0 or size % extent:
             raise ValueError(f"cannot infer a count: {size} bytes are not a multiple of the datatype's {extent}")
         if blocks > 1 and size // extent % blocks:
@@ -153,8 +158,13 @@ cdef Buffer open_spec(spec, bint writable, bint vector, PyObject** counts, PyObj
             elif not vector:
                 raise ValueError(f"expected a count or (count, displacement), found {amount!r}")
     whole.expose(<object>fields[0], writable, datatype is None)
-    if datatype is not None:
-        whole.layout = layout_of(datatype)
+    if datatype is None:
+        return whole
+    if is_datatype(datatype) and (<Handle>datatype)._state is None and (
+        (counts[0] == <PyObject*>None and whole.size) or (not vector and <object>displacements[0])
+    ):
+        raise ValueError("a datatype that is null or freed has no extent to count or displace by")
+    whole.layout = layout_of(datatype)
     return whole
 
 
@@ -180,8 +190,10 @@ cdef Buffer locate_items(spec, bint writable, Py_ssize_t blocks):
     ):
         return data  # a whole number of dense items: spare the division
     if displacement != <PyObject*>None:
-        offset = bytes_in(as_index(<object>displacement), data.layout.extent)
+        offset = data.offset_of(as_index(<object>displacement))
     items = data.items_from(offset, blocks) if count == <PyObject*>None else as_index(<object>count)
+    if items < 0:
+        raise ValueError(f"the count is {items}")
     data.select(items * blocks, offset, data)
     return data
 

@@ -195,7 +195,10 @@ cdef Layout layout_of(datatype):
         return layout
     if not isinstance(datatype, str):
         raise TypeError(f"expected a datatype or a type code, found {type(datatype).__name__}")
-    return layout_of_code(str(datatype))
+    layout = layouts_by_code.get(datatype)
+    if layout is None:
+        raise KeyError(f"no MPI datatype has the type code {datatype!r}")
+    return layout
 
 
 cdef Layout layout_of_code(str code):

@@ -81,8 +81,8 @@ cdef Access access_remotely(Window window, Target target, Layout layout, int kin
     cdef Link link = access.peer.link
     cdef bint plain = layout.dense and window.regions is None
     cdef bint direct = plain and kind <= GET and (
-        target.size > tuning.served_up_to or now() < window.parts[target.rank].busy_until)
-    access.result, access.size = result, target.size
+        not tuning.served_on_node or now() < window.parts[target.rank].busy_until)
+    access.result, access.size, access.awaited = result, target.size, 0 if result is nothing else target.size
     operand.write_out()
     enter_critical()
     try:
@@ -117,6 +117,12 @@ cdef int send_in_frames(Access access, int kind, int op, Layout layout, Py_ssize
     cdef Window window = <Window>access.context
     cdef size_t size, start = 0, most = LARGEST_FRAME if kind <= GET and layout.dense else <size_t>ATOMIC_CHUNK
     cdef uint32_t detail = (SHAPED if offset < 0 else 0) | op << 24
+    cdef WindowPart* part = &window.parts[access.rank]
+    if kind == PUT or kind == ACCUMULATE:
+        part.writes += 1
+        if part.flushes_each and part.writes == 1 and access.size <= most:  # one frame then does for both
+            kind = PUT_AND_FLUSH if kind == PUT else ACCUMULATE_AND_FLUSH
+            path_counts.write_and_flush += 1
     path_counts.window_message += 1
     access.peer.link.messages_sent += 1
     access.peer.link.bytes_sent += operand.size

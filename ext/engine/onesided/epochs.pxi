@@ -1,6 +1,6 @@
 # Epochs, as the origin sees them: when an access is allowed, and waiting until accesses are complete.
 
-cdef double PROMPT_ANSWER = 100e-6  # seconds
+cdef double PROMPT_ANSWER = 100e-6, PROMPT_BYTE = 0.15e-9  # seconds
 
 
 cdef inline WindowPart* enter_part(Window window, int rank) except NULL:
@@ -31,6 +31,7 @@ cdef inline int unlock_part(Window window, int rank) except -1:
     cdef uint64_t share = part.share
     part.locked, part.share = False, 0
     if part.control == NULL:
+        part.writes, part.flushes_each = 0, not share and part.writes == 1  # a lock takes a frame to release anyway
         ask_to_confirm(window, rank, share)
         return await_accesses(window, rank)
     try:
@@ -74,16 +75,21 @@ cdef int ask_to_confirm(Window window, int rank, uint64_t released_share) except
 cdef int await_accesses(Window window, int rank) except -1:
     """They stay listed meanwhile, because another thread's flush must wait for them too."""
     cdef Access access, failed = None
-    cdef double start = now()
-    for access in list(window.pending.get(rank, ())):
-        await_done(access)
-        failed = failed or (access if access.error and not access.has_request else None)
-    cdef double waited = now() - start
-    if waited > PROMPT_ANSWER:
-        window.parts[rank].busy_until = start + 100 * waited
-    cdef list rest = [access for access in window.pending.pop(rank, ()) if not access.done]
-    if rest:
-        window.pending[rank] = rest
+    cdef list accesses = window.pending.get(rank)
+    cdef double start, waited, allowed = PROMPT_ANSWER
+    if accesses is not None:
+        start = now()
+        for access in accesses[:]:
+            await_done(access)
+            allowed += access.size * PROMPT_BYTE
+            if failed is None and access.error and not access.has_request:
+                failed = access
+        waited = now() - start
+        if waited > allowed:
+            window.parts[rank].busy_until = start + 30 * waited
+        for access in window.pending.pop(rank, ()):
+            if not access.done:
+                keep_pending(window, access)
     if failed is not None:
         failed.check()
     refusal, window.refusal = window.refusal, None
@@ -93,8 +99,13 @@ cdef int await_accesses(Window window, int rank) except -1:
 
 
 cdef inline int flush(Window window, int rank, bint at_target) except -1:
-    if window.parts[rank].mapped:
+    cdef WindowPart* part = &window.parts[rank]
+    if part.mapped:
         return synchronise(window)
+    if rank not in window.pending and rank not in window.unconfirmed:
+        return synchronise(window)  # or two ranks that both found the other slow would never serve each other again
+    if part.writes:
+        part.writes, part.flushes_each = 0, at_target and part.writes == 1
     if at_target:
         ask_to_confirm(window, rank, 0)
     return await_accesses(window, rank)

@@ -2,7 +2,7 @@
 #
 # An ACCESS names its window and an offset. Its signature is  kind:3 | shaped:1 | operation:4 | element:24,  with the
 # size in place of the element if it brings no operand. If it is shaped, the SHAPE before it has said where the items
-# lie, and the offset is one in their packed form. Each that fetches something, and each FLUSH, gets one REPLY.
+# lie, and the offset is one in their packed form. All but PUT and ACCUMULATE get one REPLY each.
 
 cdef struct Shape:  # the Run structs of the datatype follow
     int64_t offset, count, extent
@@ -18,7 +18,8 @@ cdef class Access(Operation):
     """What an origin waits for: its frames to be written, or their replies."""
 
     cdef Data result
-    cdef size_t replies, received
+    cdef size_t replies
+    cdef size_t awaited, received  # bytes of the result
 
     cdef str hopeless(self, bint waiting):
         if self.peer.gone or self.peer.has_failed() or self.peer.link.failure is not None:
@@ -79,7 +80,7 @@ cdef int send_access(Access access, int kind, uint32_t detail, uint64_t offset, 
     cdef Conversation conversation
     header.signature = <uint32_t>kind << 29 | detail
     cdef Frame frame = access.peer.link.send(&header, operand.address + start, operand)
-    if kind != PUT and kind != ACCUMULATE:
+    if gets_reply(&header):
         access.replies += 1
         if access.replies == 1:
             conversation = conversation_with(access.peer)
@@ -96,7 +97,7 @@ cdef int send_access(Access access, int kind, uint32_t detail, uint64_t offset, 
 
 cdef int begin_reply(Link link) except -1:
     cdef Access access = conversation_with(link.peer).first
-    if access is None or link.remaining > access.size - access.received:
+    if access is None or link.remaining > access.awaited - access.received:
         return link.broke("it carried data that nobody asked for")
     link.reader, link.target, link.room = access, access.result.address + access.received, link.remaining
     link.past_cache = access.size >= PAST_CACHE_FROM
@@ -116,11 +117,11 @@ cdef int end_reply(Link link, reader) except -1:
     conversation.first, access.sibling = <Access>access.sibling, None
     if conversation.first is None:
         conversation.last = None
-    if access.received < access.size:
+    if access.received < access.awaited:
         access.fail(errors.ERR_RMA_RANGE, (<Window>access.context).refusal or "the window is gone")
         (<Window>access.context).refusal = None
     elif not access.done:
-        access.result.filled(access.size)
+        access.result.filled(access.awaited)
         access.complete()
     release_later(access.result)
     access.result = None
@@ -200,14 +201,23 @@ cdef class Service:
         release_later(self.window)
 
 
+cdef inline int access_kind(const Header* header) noexcept:
+    cdef int kind = header.signature >> 29
+    return PUT if kind == PUT_AND_FLUSH else ACCUMULATE if kind == ACCUMULATE_AND_FLUSH else kind
+
+
+cdef inline bint gets_reply(const Header* header) noexcept:
+    return header.signature >> 29 not in (PUT, ACCUMULATE)
+
+
 cdef int begin_access(Link link) except -1:
     cdef Service service = Service.__new__(Service)
     cdef Conversation conversation
-    cdef uint32_t signature = link.header.signature, kind = signature >> 29, op = signature >> 24 & 15
+    cdef uint32_t signature = link.header.signature, kind = access_kind(&link.header), op = signature >> 24 & 15
     cdef uint64_t offset = notice_value(&link.header)
     service.window = windows.get(link.header.channel)
     service.size = signature & 0xffffff if op == OP_NO_OP else link.remaining >> (kind == COMPARE_AND_SWAP)
-    if kind > FLUSH or not OP_USER < op <= OP_NO_OP or (kind == PUT and op != OP_REPLACE) or (
+    if not OP_USER < op <= OP_NO_OP or (kind == PUT and op != OP_REPLACE) or (
         kind == COMPARE_AND_SWAP and op != OP_REPLACE
     ) or service.size > (LARGEST_FRAME if kind <= GET else <size_t>ATOMIC_CHUNK) or (
         op < OP_REPLACE and not is_defined(op, signature & 0xffffff)
@@ -224,6 +234,7 @@ cdef int begin_access(Link link) except -1:
         service.layout = None if service.memory is None else byte_layout
     if kind == PUT and service.layout is not None and service.layout.dense:
         link.reader, link.target, link.room = service, service.items + service.start, link.remaining
+        link.past_cache = link.remaining == LARGEST_FRAME
     else:
         service.operand = link.read_into_new(service)
     return 0
@@ -234,7 +245,7 @@ cdef int end_access(Link link, reader) except -1:
     cdef Window window = service.window
     cdef Layout layout = service.layout
     cdef Header header = link.header
-    cdef int kind = header.signature >> 29
+    cdef int kind = access_kind(&header)
     cdef Data result = nothing
     if kind == FLUSH:
         if window is not None and notice_value(&header):
@@ -253,7 +264,7 @@ cdef int end_access(Link link, reader) except -1:
         result = nothing if kind == ACCUMULATE else new_data(service.size)
         update(window.parts[window.rank].control, layout, service.items, service.start, service.size, kind,
                header.signature >> 24 & 15, header.signature & 0xffffff, service.operand.address, result.address)
-    if kind == PUT or kind == ACCUMULATE:
+    if not gets_reply(&header):
         return 0
     cdef Conversation conversation = conversation_with(link.peer)
     refused, conversation.refused = conversation.refused, 0

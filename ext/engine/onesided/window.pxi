@@ -2,6 +2,7 @@
 
 cdef enum AccessKind:
     PUT, GET, ACCUMULATE, FETCH_AND_ACCUMULATE, COMPARE_AND_SWAP, FLUSH
+    PUT_AND_FLUSH, ACCUMULATE_AND_FLUSH  # only in frames
 
 cdef enum:
     # What is accumulated at a time. Every element's size divides it, so none is ever cut in two.
@@ -11,6 +12,8 @@ cdef struct Control:  # beside a rank's part, in memory that its node's other ra
     uint64_t lock  # see locks.pxi
     uint64_t queued  # whether ranks that cannot map it wait for the lock
     uint64_t updater  # the name of the process that is accumulating, or 0
+
+WINDOW_CONTROL_SIZE = (sizeof(Control) + 2 * LINE - 1) & -(2 * LINE)  # CPUs fetch cache lines in pairs
 
 cdef struct PartInfo:  # what a rank tells the others of its part
     int64_t size, unit
@@ -26,6 +29,8 @@ cdef struct WindowPart:  # what this rank has made of that
     bint started, locked  # the access epochs
     double busy_until  # its owner was slow to answer, and is taken to be computing until then
     uint64_t share  # what this rank has added to the lock
+    uint64_t writes  # by message, since the latest flush
+    bint flushes_each  # that flush followed a single write, so the next write will probably be flushed at once too
 
 cdef dict windows = {}  # by id, until Free: other ranks may use one whatever becomes of its handle
 cdef char old_values[ATOMIC_CHUNK]
@@ -61,7 +66,8 @@ cdef class Window(Context):
             raise MemoryError
         self.memory, self.regions, self.mappings = memory, [] if dynamic else None, [control]
         self.locked, self.pending, self.unconfirmed, self.lock_queue, self.lock_waits = set(), {}, set(), [], []
-        self.parts[self.rank] = WindowPart(True, True, memory.address, <Control*>control.address, False, False, 0, 0)
+        cdef WindowPart* own = &self.parts[self.rank]
+        own.known, own.mapped, own.memory, own.control = True, True, memory.address, <Control*>control.address
         windows[self.id] = self
         return 0
 
