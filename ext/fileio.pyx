@@ -13,7 +13,7 @@ from posix.unistd cimport pread, pwrite
 import os
 from _thread import allocate_lock, start_new_thread
 
-from pyrte._engine import Grequest, Request, Status, buffer, packed_items, unpack_items
+from pyrte._engine import Grequest, Request, Scattered, Status, buffer, packed_items, unpack_items
 from pyrte.errors import MPIError
 
 include "fileio/system.pxi"

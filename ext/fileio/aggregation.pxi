@@ -23,11 +23,25 @@ cdef class Part:
     cdef bint writing
     cdef View view
     cdef Memory memory
-    cdef object data  # the same bytes, for slicing
+    cdef object data  # the same bytes, for slicing. Of items with gaps, it has only those of one round.
+    cdef int64_t data_start
     cdef int64_t position, done
     cdef int64_t own_start, own_size  # its bytes in its own block of this round
     cdef int64_t file_end
     cdef object failure
+
+    cdef inline object bytes_at(self, int64_t start, int64_t size):
+        return self.data[start - self.data_start:start - self.data_start + size]
+
+    cdef inline char* own_bytes(self) except NULL:
+        return memory_of(self.data, False).address + self.own_start - self.data_start
+
+    cdef int stage(self, int64_t end) except -1:
+        """Pack or unpack this round's items with gaps, as far as they lie before that offset in the file."""
+        cdef int64_t start = self.data_start
+        cdef int64_t size = self.view.count_before(end, self.position + start, self.memory.size - start)
+        self.memory.scattered.transfer(start, self.data[:size], not self.writing)
+        return 0
 
 
 @cython.final
@@ -67,6 +81,8 @@ cdef class Aggregation:
         try:
             if span.first == FAR and memory.size:
                 moved = view.move(fd, writing, position, memory)
+            if memory.scattered is not None:  # it takes only as many pages as this rank has bytes in a round
+                data = buffer.allocate(0 if span.first == FAR else min(memory.size, self.round_bytes()))
             if self.block is None and self.turn >= 0:
                 self.transit = memoryview(buffer.allocate(self.width))
                 self.block = Block(self.width)
@@ -92,10 +108,25 @@ cdef class Aggregation:
         part.data, part.file_end = memoryview(data), FAR
         part.done = memory.size if span.first == FAR else 0
         while start < part.file_end:
-            self.exchange(part, start // self.width)
-            start = view.locate(position + part.done) if part.done < memory.size else FAR
-            start, part.file_end = self.jury.agree(part.failure, start, part.file_end)
+            start = self.do_round(part, start // self.width)
         return moved if span.first == FAR else view.count_before(part.file_end, position, memory.size)
+
+    cdef inline int64_t round_bytes(self) noexcept:
+        return len(self.aggregators) * self.width
+
+    cdef int64_t do_round(self, Part part, int64_t first) except -1:
+        """`first` is the number of its first block. Returns the next offset that any rank wants."""
+        cdef int64_t end = min(first * self.width + self.round_bytes(), FAR)
+        if part.memory.scattered is not None:
+            part.data_start = part.done
+            if part.writing:
+                part.stage(end)
+        self.exchange(part, first)
+        cdef int64_t start = part.view.locate(part.position + part.done) if part.done < part.memory.size else FAR
+        start, part.file_end = self.jury.agree(part.failure, start, part.file_end)
+        if part.memory.scattered is not None and not part.writing:
+            part.stage(min(end, part.file_end))
+        return start
 
     cdef Span span_to_share(self, bint writing, View view, int64_t position, int64_t size) noexcept:
         """Empty and at FAR if this rank needs no aggregator."""
@@ -107,7 +138,6 @@ cdef class Aggregation:
         return Span(FAR, FAR)
 
     cdef int exchange(self, Part part, int64_t first) except -1:
-        """The round that starts with this block's number."""
         cdef int64_t result, count = len(self.aggregators)
         cdef list requests = self.announce(part, first), parts = None
         if self.turn >= 0:
@@ -140,7 +170,7 @@ cdef class Aggregation:
             elif size:
                 requests.append(self.comm.Isend(part.view.describe(position, size), aggregator, EXCERPT_TAG))
                 start = self.comm.Isend if part.writing else self.comm.Irecv
-                requests.append(start(part.data[part.done:part.done + size], aggregator, DATA_TAG))
+                requests.append(start(part.bytes_at(part.done, size), aggregator, DATA_TAG))
             else:
                 requests.append(self.comm.Isend(b"", aggregator, EXCERPT_TAG))
             part.done += size
@@ -165,7 +195,7 @@ cdef class Aggregation:
             if not part.writing:
                 wanted.append(excerpt)
             elif rank == self.rank:
-                block.place(excerpt, part.memory.address + part.own_start)
+                block.place(excerpt, part.own_bytes())
             else:
                 self.comm.Recv(self.transit, rank, DATA_TAG)
                 block.place(excerpt, memory_of(self.transit, False).address)
@@ -195,5 +225,5 @@ cdef class Aggregation:
                 result = self.block.extract(excerpt, memory_of(self.transit, True).address)
                 self.comm.Send(self.transit[:result], excerpt.rank, DATA_TAG)
         if own is not None:
-            self.block.extract(own, part.memory.address + part.own_start)
+            self.block.extract(own, part.own_bytes())
         return 0

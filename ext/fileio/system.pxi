@@ -60,6 +60,7 @@ cdef class Memory:
     cdef Py_buffer view
     cdef char* address
     cdef int64_t size
+    cdef object scattered  # items with gaps, in place of an address
 
     def __dealloc__(self):
         PyBuffer_Release(&self.view)
@@ -67,6 +68,9 @@ cdef class Memory:
 
 cdef inline Memory memory_of(obj, bint writable):
     cdef Memory memory = Memory.__new__(Memory)
+    if type(obj) is Scattered:
+        memory.scattered, memory.size = obj, len(obj)
+        return memory
     PyObject_GetBuffer(obj, &memory.view, PyBUF_WRITABLE if writable else PyBUF_SIMPLE)
     memory.address, memory.size = <char*>memory.view.buf, memory.view.len
     return memory

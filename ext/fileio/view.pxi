@@ -2,6 +2,7 @@
 
 cdef enum:
     SIEVE_BYTES = 256 << 10
+    STAGE_BYTES = 4 << 20  # items with gaps are packed so many at a time
     CALL_BYTES = 4096  # a system call costs as much as copying this many
 
 cdef int64_t FAR = <int64_t>1 << 62  # no offset is larger, so that the sum of two cannot overflow
@@ -230,6 +231,23 @@ cdef class View:
         return done
 
     cdef int64_t move(self, int fd, bint writing, int64_t position, Memory memory) except -1:
+        if memory.scattered is None:
+            return self.move_row(fd, writing, position, memory)
+        cdef int64_t count, done = 0
+        stage = memoryview(buffer.allocate(min(memory.size, STAGE_BYTES)))
+        while done < memory.size:
+            row = stage[:memory.size - done]
+            if writing:
+                memory.scattered.transfer(done, row, False)
+            count = self.move_row(fd, writing, position + done, memory_of(row, True))
+            if not writing:
+                memory.scattered.transfer(done, row[:count], True)
+            done += count
+            if count < len(row):
+                break
+        return done
+
+    cdef int64_t move_row(self, int fd, bint writing, int64_t position, Memory memory) except -1:
         cdef int64_t result, size = memory.size
         cdef char* held = NULL
         if not writing and self.piece < min(size, CALL_BYTES) and position + size <= self.ordered:

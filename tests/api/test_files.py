@@ -52,7 +52,8 @@ def random_programs(comm):
 @pytest.mark.parametrize("transport", ["sm", "tcp"])
 @pytest.mark.parametrize("ranks", range(1, 10))
 def test_random_programs_agree_with_a_model(lab, ranks, transport):
-    lab.run(ranks, "--transports", transport, random_programs)
+    # Over shared memory even the smallest buffer with gaps is packed piece by piece.
+    lab.run(ranks, "--transports", transport, random_programs, **({"packed_up_to": 0} if transport == "sm" else {}))
 
 
 def test_files_are_those_that_mpich_writes(lab):
@@ -118,10 +119,21 @@ def test_a_collective_needs_little_memory(comm):
 
     file, mine = create(comm, mode=MPI.MODE_DELETE_ON_CLOSE), column_of(comm, 8 << 20)
     view_columns(comm, file)
+    halo = np.full((len(mine), 2), -1)
+    halo[:, 0] = mine
+    with_gaps = [halo, len(mine), MPI.INT64_T.Create_resized(0, 16).Commit()]
     before = peak()
-    file.Write_at_all(0, mine)
-    file.Read_at_all(0, mine)
+    for spec in (mine, with_gaps):
+        file.Write_at_all(0, spec)
+        halo[:, 0] = 0
+        file.Read_at_all(0, with_gaps)
+        file.Read_at_all(0, mine)
+    file.Set_view(comm.rank * mine.nbytes, MPI.INT64_T)  # each rank then does its own access
+    file.Write_at_all(0, with_gaps)
+    halo[:, 0] = 0
+    file.Read_at_all(0, with_gaps)
     assert peak() - before < mine.nbytes // 4
+    assert np.array_equal(halo[:, 0], column_of(comm, len(mine))) and (halo[:, 1] == -1).all()
     file.Close()
 
 

@@ -276,28 +276,3 @@ cdef Data raw_memory(obj, bint writable):
     cdef Buffer data = Buffer.__new__(Buffer)
     data.expose(obj, writable, False)
     return data
-
-
-def packed_items(spec, bint writable):
-    """The bytes of a buffer specification in a row, and its layout. Where its items have no gaps, nothing is copied."""
-    cdef Buffer data = parse_buffer(spec, writable)
-    return data, data.layout
-
-
-def unpack_items(Buffer data not None, size_t size):
-    """The first `size` bytes of what `packed_items` gave have been written: move them into the items."""
-    data.filled(min(size, data.size))
-
-
-def pack(items, datatype, packed, int64_t position, bint unpack):
-    """Copy all of `items` to or from `packed[position:]`, and return the position after them."""
-    cdef Buffer data = parse_buffer((items, datatype), unpack)
-    cdef Data stream = raw_memory(packed, not unpack)
-    if position < 0 or position + data.size > stream.size:
-        raise MPIError(errors.ERR_TRUNCATE, f"{data.size} bytes from position {position} do not fit in {stream.size}")
-    if unpack:
-        copy_bytes(data.address, stream.address + position, data.size)
-        data.filled(data.size)
-    else:
-        copy_bytes(stream.address + position, data.address, data.size)
-    return position + data.size

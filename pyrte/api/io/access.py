@@ -39,16 +39,17 @@ class Setting:
 
 
 class Access:
-    """`data` has the bytes in a row, as the file holds them."""
+    """`data` has the bytes as the file holds them: in a row, or Scattered."""
 
     __slots__ = ("_items", "_layout", "_setting", "data", "position", "size", "view", "writing")
 
     def __init__(self, setting: Setting, writing: bool, buf: Any) -> None:
         self._setting, self.view, self.writing, self.position = setting, setting.view, writing, 0
         self._layout: Any
-        self._items, self._layout = engine.packed_items(buf, not writing)
-        self.data = data = memoryview(self._items)
         form = setting.representation
+        self._items, self._layout = engine.packed_items(buf, not writing, whole=form is not None)
+        data = self._items if isinstance(self._items, engine.Scattered) else memoryview(self._items)
+        self.data: Any = data
         if form is not None and data:
             size = len(data) // self._layout.size * form.size_of(self._layout)
             self.data = memoryview(engine.buffer.allocate(size))  # type: ignore[arg-type]
@@ -60,7 +61,7 @@ class Access:
         if self.size and not self.view.size:
             if writing:
                 raise MPIError(codes.ERR_TYPE, f"cannot write {self.size} bytes through an empty filetype")
-            self.data, self.size = self.data[:0], 0
+            self.data, self.size = memoryview(bytearray()), 0
 
     def aim(self, position: int) -> None:
         self.position = position
