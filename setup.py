@@ -9,19 +9,31 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 # Reductions must wrap on overflow, and round alike on every CPU.
-FLAGS = ["-O3", "-g1", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-plt", "-fvisibility=hidden"]
+FLAGS = ["-O3", "-g1", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-plt"]
 FLAGS += ["-Wno-sign-compare", "-Wno-array-bounds"]  # both fire on code that Cython generates
 
 
-def extension(name, depends=()):
+def extension(name, depends=(), flags=("-fvisibility=hidden",), **linking):
     return Extension(
         f"pyrte._{name}",
         [f"ext/{name}.pyx"],
         depends=sorted(depends),
         include_dirs=["ext"],
         define_macros=[("_GNU_SOURCE", "1"), ("CYTHON_CLINE_IN_TRACEBACK", "0")],
-        extra_compile_args=FLAGS,
+        extra_compile_args=[*FLAGS, *flags],
+        **linking,
     )
+
+
+def preloaded(name, *linker_flags):
+    """A plain shared library, for programs that may have no interpreter and no sanitizer's runtime.
+
+    The linker drops all that the exported functions do not use, and fails if a reference to Python is left.
+    """
+    exports = f"ext/{name}.map"
+    linker = ",".join(["-Wl", f"--version-script={exports}", "--gc-sections", "--no-undefined", *linker_flags])
+    flags = ["-ffunction-sections", "-fdata-sections", "-fvisibility=default", "-fno-sanitize=all", "-fno-lto"]
+    return extension(name, [exports], flags, libraries=["dl"], extra_link_args=[linker, "-fno-sanitize=all"])
 
 
 EXTENSIONS = [
@@ -30,11 +42,9 @@ EXTENSIONS = [
     extension("fileio", glob("ext/fileio/*.pxi")),
     extension("engine", glob("ext/*.h") + glob("ext/engine/**/*.pxi", recursive=True)),
     extension("ofi"),
-]
-# Plain shared libraries, which are loaded into other programs.
-PRELOADED = [
-    Extension(f"pyrte._{name}", [f"ext/{name}.c"], extra_compile_args=["-D_GNU_SOURCE", *FLAGS], libraries=["dl"])
-    for name in ("open_mpi_hook", "accept_guard")
+    extension("library_watch"),
+    preloaded("open_mpi_hook", "-init=at_load"),
+    preloaded("accept_guard"),
 ]
 
 
@@ -63,8 +73,7 @@ class BuildWithBytecode(build_ext):
 
 setup(
     cmdclass={"build_py": BuildWithExtras, "build_ext": BuildWithBytecode},
-    ext_modules=PRELOADED
-    + cythonize(
+    ext_modules=cythonize(
         EXTENSIONS,
         build_dir="build",
         include_path=["ext"],
