@@ -88,6 +88,8 @@ class Rank:
         self.met_jobs: set[str] = set()  # the uids of the other jobs whose news it gets
         self.kept_sockets: list[int] = []
         self.library_readers: list[Callable[[], None]] = []  # one for each of its processes that may start a library
+        self.library_stage = 0  # grows at its MPI library's MPI_Init and MPI_Finalize, alike in all ranks
+        self.library_wait = ""  # names that call, while the rank may be in it and has no other thread
         self._calls: dict[int, Reply[object]] = {}
         self._unsent: list[ToRank] = []
 
@@ -209,6 +211,7 @@ class JobTable:
         self.on_rank_finished: list[Callable[[Rank], object]] = []
         self.on_rank_leaving: list[Callable[[Rank, int], object]] = []  # in an orderly way, with that status
         self.on_rank_gone: list[Callable[[Rank], object]] = []
+        self.on_library_wait: list[Callable[[], object]] = []
         self.on_departures: list[Callable[[LocalJob, list[Departure]], object]] = []  # of ranks on any node
         self.on_job_ended: list[Callable[[LocalJob, bool], object]] = []  # the flag says whether it died
         self.on_job_forgotten: list[Callable[[LocalJob], object]] = []

@@ -155,6 +155,16 @@ def library_awaits(jobid: int, start: int, who: str, vpids: list[int]) -> Contri
 
 
 @message
+def library_finalizing(jobid: int, start: int) -> ToDaemon:
+    """Some rank waits in its library's MPI_Finalize, and so every other must call that."""
+
+
+@message
+def library_deserted(jobid: int, start: int, who: str) -> ToDaemon:
+    """The answer to `library_finalizing`, if that rank has ended without."""
+
+
+@message
 def library_fence_entered(jobid: int, number: int, parts: list[bytes]) -> Contribution:
     """With what each node's ranks have put since the last. The root answers with `library_fence_complete`."""
 

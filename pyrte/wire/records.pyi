@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Generic, TypedDict, TypeVar
 
+from typing_extensions import NotRequired
+
 from pyrte.jobmap import Contact, JobWire, NodeRecord, Runs
 from pyrte.options import ProgramFields
 
@@ -143,6 +145,7 @@ class BlockedRank(TypedDict):
     stall: int  # numbers the blocked call, so that two waves can tell that it is the same; 0 if there is none
     waiting: str
     holds_sends: bool  # whether flow control is keeping messages back
+    library: NotRequired[tuple[int, bool]]  # from its daemon: `Rank.library_stage`, and whether it waits there
 
 class PmixJob(TypedDict):
     """What a PMIx server needs to know of its job."""
