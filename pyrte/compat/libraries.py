@@ -1,7 +1,7 @@
 """Letting an MPI library in a rank's process find the job, and keeping the job from the rank's children.
 
 The process has one socket to its daemon, which stays silent until a library starts. MPICH's family speaks PMI-1 on it.
-For Open MPI, ext/open_mpi_hook.c asks on it for a PMIx server. Nothing tells when a library will start, so a Python
+For Open MPI, ext/open_mpi_hook.pyx asks on it for a PMIx server. Nothing tells when a library will start, so a Python
 rank has PMI_FD from its beginning: in the C library's environment, but not in os.environ.
 """
 
@@ -13,6 +13,7 @@ import os
 import sys
 
 from pyrte import _linux, ticket
+from pyrte.compat import SITE
 from pyrte.wire import channel as channels
 from pyrte.wire import from_rank
 from pyrte.wire.protocol import Fds
@@ -30,6 +31,9 @@ ASAN_ALLOWS_PRELOAD = "verify_asan_link_order=0"
 # Without the hook, Open MPI would be a world of one. The hook removes this, and otherwise Open MPI fails for want of a
 # component of that name, which it quotes.
 TRIPWIRE, TRIPWIRE_TEXT = "OMPI_MCA_hook", "pyrte_cannot_serve_this_program__keep_the_LD_PRELOAD_it_sets"
+# The hook puts these variables back after `env -i`. They are packed into one, with the unit separator between them.
+ESSENTIALS = "PYRTE_LIBRARY_ESSENTIALS"
+PASSED_ON = (ticket.VARIABLE, ticket.ENGINE, "PMI_RANK", "PMI_SIZE", "OMPI_COMM_WORLD_", "I_MPI_THREAD_YIELD")
 
 
 class _Own:
@@ -67,7 +71,12 @@ def for_command(socket_name: str, jobid: int, vpid: int, environment: Mapping[st
     if " " in hook or ":" in hook:  # LD_PRELOAD has no way to quote them
         with open(HOOK, "rb") as file:
             hook = f"/proc/{os.getpid()}/fd/{_linux.inheritable_copy(file.fileno(), LOWEST_INHERITED)}"
+    essentials = {name: value for name, value in environment.items() if name.startswith(PASSED_ON)} | _variables(fd)
+    essentials |= {TRIPWIRE: TRIPWIRE_TEXT, "LD_PRELOAD": hook, "ASAN_OPTIONS": ASAN_ALLOWS_PRELOAD, "PYTHONPATH": SITE}
+    if environment.get(ticket.TRIPWIRE) == ticket.TRIPWIRE_TEXT:
+        essentials[ticket.TRIPWIRE] = ticket.TRIPWIRE_TEXT
     return _variables(fd) | {
+        ESSENTIALS: "\x1f".join(f"{name}={value}" for name, value in essentials.items()),
         TRIPWIRE: environment.get(TRIPWIRE, TRIPWIRE_TEXT),
         "LD_PRELOAD": _with(environment.get("LD_PRELOAD", ""), hook),
         "ASAN_OPTIONS": _with(environment.get("ASAN_OPTIONS", ""), ASAN_ALLOWS_PRELOAD),
@@ -89,6 +98,7 @@ def forget_inherited() -> None:
     except OSError:  # a wrapper has closed it
         pass
     os.environ.pop("PMI_FD", None)
+    os.environ.pop(ESSENTIALS, None)
     for name, ours in (("LD_PRELOAD", HOOK), ("ASAN_OPTIONS", ASAN_ALLOWS_PRELOAD), (TRIPWIRE, TRIPWIRE_TEXT)):
         if rest := [item for item in os.environ.pop(name, "").split(":") if item not in ("", ours)]:
             os.environ[name] = ":".join(rest)
@@ -97,6 +107,8 @@ def forget_inherited() -> None:
 def prepare() -> None:
     """The part of `offer` that a nursery can do once for all of its ranks."""
     if not _Own.guarding:
+        import pyrte._library_watch  # noqa: F401
+
         _Own.guarding = True
         _linux.library_reaches(os.fsencode(HOOK), b"opal_init_util", os.RTLD_LAZY | os.RTLD_GLOBAL)
         _guard_children()
@@ -108,11 +120,14 @@ def offer(socket_name: str, jobid: int, vpid: int, forked: channels.Channel | No
     A process that a nursery has `forked` saves a connection by giving its channel.
     """
     if _Own.socket is None:
+        from pyrte._library_watch import watch
+
         prepare()
         _Own.socket, _Own.rank = _connect(socket_name, jobid, vpid, True, forked), (socket_name, jobid, vpid)
         copy = os.dup(_Own.socket.fileno())  # MPICH closes it when it finalizes
         for name, value in _variables(copy).items():
             os.putenv(name, value)
+        watch(copy, _loaded)
 
 
 def withdraw() -> None:
@@ -124,9 +139,17 @@ def withdraw() -> None:
         _Own.socket = None
 
 
+def _loaded() -> set[bytes]:
+    """The files in this process that are an MPI library, or a part of one."""
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            return {line[line.index(b"/") :] for line in maps.read().splitlines() if b"/libmpi" in line}
+    except OSError:  # no descriptor is left
+        return set()
+
+
 def is_any_loaded() -> bool:
-    with open("/proc/self/maps", "rb") as maps:
-        return b"/libmpi" in maps.read()
+    return bool(_loaded())
 
 
 def have_started() -> bool:

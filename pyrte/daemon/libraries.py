@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from pyrte.daemon.ranks import JobTable, LocalJob
     from pyrte.daemon.services import Reply
 
-PMIX_REQUEST = b"pmix\0"  # from ext/open_mpi_hook.c
+NEWS = b"pyrte "  # from ext/library_watch.pyx
+PMIX_REQUEST = b"pmix\0"  # from ext/open_mpi_hook.pyx
 
 
 class Libraries:
@@ -33,11 +34,14 @@ class Libraries:
         self._early_readers: dict[int, list[tuple[Reply[bytes], int, int]]] = {}  # of data, before there is a server
         node.messages.on(in_tree.library_started)(self._started_elsewhere)
         node.messages.on(in_tree.library_awaits)(self._give_notice)
+        node.messages.on(in_tree.library_finalizing)(self._finalizing_elsewhere)
+        node.messages.on(in_tree.library_deserted)(self._deserted)
         node.messages.on(in_tree.library_fence_entered)(self._fence_entered)
         node.messages.on(in_tree.library_fence_complete)(self._fence_complete)
         node.services.on(requests.get_pmix_data)(self._get_pmix_data)
         jobs.on_rank_finished.append(lambda rank: self._of(rank.job).check_absence(rank))
         jobs.on_rank_leaving.append(lambda rank, status: self._of(rank.job).leaves(rank, status))
+        jobs.on_rank_gone.append(lambda rank: self._of(rank.job).check_desertion(rank))
         jobs.on_job_forgotten.append(self._forget)
         node.at_exit.append(self._stop_servers)
         ServiceNames(node)
@@ -45,7 +49,7 @@ class Libraries:
 
     def _of(self, job: LocalJob) -> LibraryJob:
         if job.map.jobid not in self._shared:
-            self._shared[job.map.jobid] = LibraryJob(self._node, self._exits, job)
+            self._shared[job.map.jobid] = LibraryJob(self._node, self._jobs, self._exits, job)
         return self._shared[job.map.jobid]
 
     def serve(self, client: LibrarySocket, line: bytes) -> None:
@@ -55,6 +59,8 @@ class Libraries:
         if not self._of(job).is_speaker(client):
             client.ignore()
             self._of(job).fail(rank, 1, "started an MPI library in two processes at once, and only one can be the rank")
+        elif line.startswith(NEWS):
+            self._of(job).hear(rank, line.removeprefix(NEWS))
         elif line.startswith(PMIX_REQUEST):
             self._start_open_mpi(client, [os.fsdecode(field) for field in line.split(b"\0")[1:-1]])
         else:
@@ -95,6 +101,14 @@ class Libraries:
     def _started_elsewhere(self, jobid: int, start: int, protocol: str, who: str) -> None:
         if jobid in self._jobs.by_id:
             self._of(self._jobs.by_id[jobid]).started_elsewhere(start, protocol, who)
+
+    def _finalizing_elsewhere(self, jobid: int, start: int) -> None:
+        if jobid in self._jobs.by_id:
+            self._of(self._jobs.by_id[jobid]).finalizing_elsewhere(start)
+
+    def _deserted(self, jobid: int, start: int, who: str) -> None:
+        if jobid in self._shared:
+            self._shared[jobid].deserted(start, who)
 
     def _give_notice(self, jobid: int, start: int, who: str, vpids: list[int]) -> None:
         """They may only be slow, so the job goes on."""

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import _socket
+import os
+import signal
+
+from pyrte.wire.channel import pid_of_other_end
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,6 +52,7 @@ class LibrarySocket:
             return
         if not self._has_spoken:
             self._socket.bind("")  # by this name, the process can tell that a library in it has started
+            self._have_it_watched()
         *lines, self._unread = (self._unread + data).split(b"\n")
         if len(self._unread) > LONGEST_LINE:
             lines, self._unread = [*lines, self._unread], b""
@@ -55,6 +60,14 @@ class LibrarySocket:
         for line in lines:
             if self._listening:
                 self._serve(self, line)
+
+    def _have_it_watched(self) -> None:
+        """By ext/library_watch.pyx. A process without that handler ignores the signal."""
+        try:
+            if self.is_python and (pid := pid_of_other_end(self._socket)):
+                os.kill(pid, signal.SIGURG)
+        except OSError:  # it has died
+            pass
 
     def send(self, data: bytes) -> None:
         """A library waits for each answer, so there is room for it unless the process has gone."""

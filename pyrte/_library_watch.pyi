@@ -1,0 +1,3 @@
+from collections.abc import Callable, Iterable
+
+def watch(fd: int, libraries: Callable[[], Iterable[bytes]]) -> None: ...
