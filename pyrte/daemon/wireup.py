@@ -46,7 +46,7 @@ def connect_daemons(node: Node, setup: Setup, deadline: float, lost: Callable[[i
         addresses, ports = (
             (setup.parent[0], [setup.parent[1]])
             if setup.parent
-            else (_resolve(setup.hosts[parent]), derived_ports(setup.salt, parent))
+            else (_on_chosen_interfaces(node, _resolve(setup.hosts[parent])), derived_ports(setup.salt, parent))
         )
         mesh.join(_elsewhere(addresses), ports, key_pair(secret, parent)[0])
     return mesh
@@ -78,8 +78,22 @@ def _cancel_step(delay: float) -> None:
         pass
 
 
-def own_addresses() -> list[str]:
-    return [address for _, address, _, _ in local_addresses()]
+def own_addresses(wanted: list[str] | None) -> list[str]:
+    return [address for _, address, _, _ in local_addresses(wanted)]
+
+
+def _on_chosen_interfaces(node: Node, addresses: list[str]) -> list[str]:
+    """Without PMI, a daemon knows only the addresses that its parent's name resolves to."""
+    if not node.options.daemon_interfaces:
+        return addresses
+    paths = candidate_paths(local_addresses(node.options.daemon_interfaces), [("", one, 0, 0) for one in addresses])
+    chosen = [address for interface, address, _ in paths if interface]
+    if not chosen and node.index == 1:
+        node.console.say(
+            f"pyrte: the daemons connect by host name, which is not on {','.join(node.options.daemon_interfaces)}. "
+            "To keep them there, add --mpi=pmi2 to srun\n"
+        )
+    return chosen or addresses
 
 
 def _elsewhere(addresses: list[str]) -> list[str]:
@@ -116,7 +130,8 @@ def _by_pmi(node: Node, setup: Setup, fd: int, deadline: float, lost: Callable[[
             setup.tasks[0],
             max(deadline - node.loop.now(), 0.1) * pmi2.SHARE_OF_JOIN_TIMEOUT,
         )
-        client.put(f"pyrte-{node.index}", ",".join([keys[0].hex(), str(port), *own_addresses()]))
+        own = own_addresses(node.options.daemon_interfaces)
+        client.put(f"pyrte-{node.index}", ",".join([keys[0].hex(), str(port), *own]))
         client.fence()
     except BaseException:
         mesh.close()
