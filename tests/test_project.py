@@ -17,7 +17,7 @@ LAYERS = [
     ["wire", "placement"],
     ["hardware", "home", "options", "ticket", "_fileio"],
     ["jobmap", "locality", "names", "errors", "limits", "_engine", "_ofi"],
-    ["error_classes", "version", "_cpuset", "_linux"],
+    ["error_classes", "version", "_cpuset", "_library_watch", "_linux"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 # Imports that run only inside a rank's app: the finder's, and the one for --preconnect.
