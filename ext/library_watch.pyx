@@ -30,6 +30,10 @@ cdef extern from "<dlfcn.h>":
 
 cdef extern from "<sys/socket.h>" nogil:
     enum: MSG_DONTWAIT, MSG_NOSIGNAL
+    ctypedef unsigned socklen_t
+    struct sockaddr:
+        unsigned short sa_family
+    int getpeername(int fd, sockaddr* address, socklen_t* size)
     ssize_t send(int fd, const void* data, size_t size, int flags)
 
 cdef enum:
@@ -38,9 +42,11 @@ cdef enum:
 # A handle is a pointer in Open MPI, and an int in MPICH's family. Either is passed in one register.
 ctypedef int (*Query)(int* flag) noexcept nogil
 ctypedef int (*CreateKeyval)(void* copy, void* delete, int* keyval, void* state) noexcept nogil
+ctypedef int (*FreeKeyval)(int* keyval) noexcept nogil
 ctypedef int (*SetAttr)(void* comm, int keyval, void* value) noexcept nogil
 
 cdef int daemon, watched_pid
+cdef bint has_started
 cdef PyThreadState* main_thread
 cdef object list_libraries
 
@@ -56,9 +62,18 @@ cdef void tell_if_alone() noexcept nogil:
         tell("pyrte alone\n")
 
 
+cdef bint has_spoken() noexcept nogil:
+    """The daemon names its end of the socket before it sends the signal. Any other SIGURG means nothing."""
+    cdef sockaddr name
+    cdef socklen_t size = sizeof(name)
+    return getpeername(daemon, &name, &size) == 0 and size > sizeof(name.sa_family)
+
+
 cdef void library_starts(int number) noexcept nogil:
+    global has_started
     cdef int saved = errno.errno
-    if Py_IsInitialized():
+    if not has_started and Py_IsInitialized() and has_spoken():
+        has_started = True
         tell_if_alone()
         Py_AddPendingCall(back_in_python, NULL)
     errno.errno = saved
@@ -91,6 +106,7 @@ cdef bint set_attribute(bytes path):
         return False
     if (<CreateKeyval>dlsym(library, "PMPI_Comm_create_keyval"))(<void*>never_copy, <void*>deleted, &keyval, NULL) == 0:
         (<SetAttr>dlsym(library, "PMPI_Comm_set_attr"))(comm_self, keyval, NULL)
+        (<FreeKeyval>dlsym(library, "PMPI_Comm_free_keyval"))(&keyval)  # it lasts as long as its attribute
     return True
 
 

@@ -13,7 +13,7 @@ import os
 import sys
 
 from pyrte import _linux, ticket
-from pyrte.compat import SITE
+from pyrte.version import PACKAGE
 from pyrte.wire import channel as channels
 from pyrte.wire import from_rank
 from pyrte.wire.protocol import Fds
@@ -72,7 +72,8 @@ def for_command(socket_name: str, jobid: int, vpid: int, environment: Mapping[st
         with open(HOOK, "rb") as file:
             hook = f"/proc/{os.getpid()}/fd/{_linux.inheritable_copy(file.fileno(), LOWEST_INHERITED)}"
     essentials = {name: value for name, value in environment.items() if name.startswith(PASSED_ON)} | _variables(fd)
-    essentials |= {TRIPWIRE: TRIPWIRE_TEXT, "LD_PRELOAD": hook, "ASAN_OPTIONS": ASAN_ALLOWS_PRELOAD, "PYTHONPATH": SITE}
+    essentials |= {TRIPWIRE: TRIPWIRE_TEXT, "LD_PRELOAD": hook, "ASAN_OPTIONS": ASAN_ALLOWS_PRELOAD}
+    essentials["PYTHONPATH"] = f"{PACKAGE}/compat/site"
     if environment.get(ticket.TRIPWIRE) == ticket.TRIPWIRE_TEXT:
         essentials[ticket.TRIPWIRE] = ticket.TRIPWIRE_TEXT
     return _variables(fd) | {

@@ -41,6 +41,7 @@ class Libraries:
         node.services.on(requests.get_pmix_data)(self._get_pmix_data)
         jobs.on_rank_finished.append(lambda rank: self._of(rank.job).check_absence(rank))
         jobs.on_rank_leaving.append(lambda rank, status: self._of(rank.job).leaves(rank, status))
+        jobs.on_rank_joined.append(lambda rank: self._of(rank.job).hear(rank, b"returned"))  # it is running Python
         jobs.on_rank_gone.append(lambda rank: self._of(rank.job).check_desertion(rank))
         jobs.on_job_forgotten.append(self._forget)
         node.at_exit.append(self._stop_servers)

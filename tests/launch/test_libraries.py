@@ -66,12 +66,15 @@ def test_a_rank_that_never_starts_the_library(lab, library):
     assert result.returncode == 1 and re.search(r"rank 1 on \S+ ended without starting the MPI library", result.stderr)
 
 
-def start_with_library(lab, library, code, *flags):
-    """Two Python ranks. `code` has STARTS_ITSELF as `library`, and its `rank`."""
+def with_library(library, code):
+    """The words that run Python code, which has STARTS_ITSELF as `library`, and its `rank`."""
     opening = "import ctypes, os, sys, threading, time; library = ctypes.CDLL(sys.argv[1]); "
     opening += "rank = int(os.environ['PMI_RANK'])\n"
-    shared = library.build_shared("starts", STARTS_ITSELF)
-    return library.start(lab, "-n", 2, *flags, "-c", opening + textwrap.dedent(code), shared)
+    return "-c", opening + textwrap.dedent(code), library.build_shared("starts", STARTS_ITSELF)
+
+
+def start_with_library(lab, library, code, *flags):
+    return library.start(lab, "-n", 2, *flags, *with_library(library, code))
 
 
 @on(["debian-mpich", "impi-rt", "openmpi"])
@@ -294,6 +297,20 @@ def test_under_srun(lab, cluster, library, layout, hosts):
     flags = f"-w n[1-2] -n4 --ntasks-per-node=2 -m {layout}" + " --mpi=pmi2" * (layout == "cyclic")
     job = cluster.srun(lab, flags, library.program, "names", env=library.between_nodes)
     assert assert_one_world(job.succeed(60), 4) == hosts.split()
+
+
+@on(["mpich"])
+@pytest.mark.parametrize(
+    ("code", "report"),
+    [
+        ("MPI.COMM_WORLD.Barrier() if rank else library.sum_of_ranks()", "rank 0: in its MPI library's MPI_Init"),
+        ("library.sum_of_ranks(); rank or library.finalize()", "rank 1 on n2 ended without calling its MPI library's"),
+    ],
+)
+def test_waits_in_vain_between_nodes(lab, cluster, library, code, report):
+    words = ["--node-timeout", 5, "--grace", 0.1, *with_library(library, f"from mpi4py import MPI; {code}")]
+    result = cluster.srun(lab, "-w n[1-2] -n2", *words, env=library.between_nodes).result(60)
+    assert result.returncode and report in result.stderr
 
 
 @on(["mpich", "openmpi"])

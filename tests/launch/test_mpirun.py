@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from harness import LOOPBACK_ONLY, PYRTE, require_programs
 from test_placement import AS_TYPED, saved, topology  # noqa: F401
+from test_schedulers import outside_any_job  # noqa: F401
 
 from pyrte import CpuSet, PyrteError
 from pyrte.cli.arguments import ACTIONS, Invocation
@@ -34,11 +35,7 @@ LINES = re.findall(r"^(mpi.*)\n +(.*)$", TEXT, re.M)
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder_with_programs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in list(os.environ):
-        if name.startswith(("PYRTE_", "SLURM_", "PBS_", "LSB_", "PE_", "NCCL_", "MPIEXEC_")):
-            monkeypatch.delenv(name)
+def in_a_folder_with_programs(outside_any_job, monkeypatch):  # noqa: F811
     monkeypatch.setenv("KEPT", "yes")
     for name, text in FILES.items():
         saved(text, name)

@@ -29,7 +29,7 @@ ALLOCATIONS = [
 def outside_any_job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
-        if name.startswith(("PYRTE_", "SLURM_", "PBS_", "LSB_", "PE_", "JOB_ID", "NSLOTS")):
+        if name.startswith(("PYRTE_", "SLURM_", "PBS_", "LSB_", "PE_", "JOB_ID", "NSLOTS", "NCCL_", "MPIEXEC_")):
             monkeypatch.delenv(name)
 
 
@@ -174,3 +174,15 @@ def test_the_choice_of_interfaces(lab, cluster, ssh):  # noqa: F811
         assert "10.78.0.1" in connections and "10.77.0.2" not in connections
         result = start(hostfile="n1:1\nn2:1 ifhn=10.78.0.3\n").result()
         assert result.returncode and "10.78.0.3 matches no interface of n2" in result.stderr
+
+
+def test_the_daemons_interfaces_under_srun(lab, cluster):
+    def run(interface, flags=""):
+        app = ["sh", "-c", "ss -Htnp state established | grep python"]
+        return cluster.srun(lab, f"-w n[1-2] -n2 {flags}", "--mca", "oob_tcp_if_include", interface, *app).succeed()
+
+    with second_network(cluster):
+        result = run("eth1", "--mpi=pmi2")
+        assert "10.78.0.1" in result.stdout and "10.77.0." not in result.stdout and result.stderr == ""
+        assert run("eth1").stderr.count("add --mpi=pmi2") == 1
+        assert run("eth0").stderr == ""

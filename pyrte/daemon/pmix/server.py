@@ -5,12 +5,12 @@ libpmix makes its upcalls in a thread of its own. Each is passed on to the daemo
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` would import enum, while the ranks wait
 import _socket
 import _thread
 import ctypes
 import itertools
 import os
-import signal
 import sys
 
 from pyrte.daemon.library_jobs import ABORTED, NO_SPAWN
@@ -147,7 +147,7 @@ class Server:
         self.send(with_pmix.data_fetched(number, None if status else ctypes.string_at(data, size)))
 
     def stop(self) -> None:
-        signal.alarm(TIME_TO_FINALIZE)
+        _signal.alarm(TIME_TO_FINALIZE)
         try:
             if self._running:
                 self._pmix.PMIx_server_finalize()  # it removes the shared memory that killed ranks have left
