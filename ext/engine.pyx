@@ -59,6 +59,8 @@ include "engine/transport/shm/link.pxi"
 include "engine/transport/shm/mailbox.pxi"
 include "engine/transport/shm/transport.pxi"
 include "engine/transport/ofi.pxi"
+include "engine/transport/tls/openssl.pxi"
+include "engine/transport/tls/session.pxi"
 include "engine/transport/tcp.pxi"
 
 # How a message gets there

@@ -11,6 +11,7 @@ cdef struct PathCounts:
     uint64_t window_message  # accesses that the target had to serve
     uint64_t board  # rounds
     uint64_t background_turn
+    uint64_t encrypted, key_update  # frames that it sent through TLS, and how often it changed a link's key
 
 cdef PathCounts path_counts
 

@@ -13,6 +13,7 @@ cdef enum:
 cdef struct Tuning:  # sizes are in bytes
     bint oversubscribed  # ranks share CPUs, so a waiting rank yields, and each level of a tree costs a time slice
     bint background_progress
+    size_t records_per_key  # TLS 1.3 allows AES-GCM about 24 million
     # What each rank has in shared memory
     int rings, cells
     size_t ring_size, inbox_size
@@ -39,7 +40,7 @@ cdef Tuning default_tuning(int ranks, bint oversubscribed) noexcept:
     cdef bint large = ranks > 64
     cdef int cells = max(min(3072 // ranks, <int>MOST_CELLS), 8) if large else MOST_CELLS
     return Tuning(
-        oversubscribed=oversubscribed, background_progress=True,
+        oversubscribed=oversubscribed, background_progress=True, records_per_key=1 << 23,
         rings=MOST_RINGS // 2 if large else MOST_RINGS, cells=cells, ring_size=(32 if large else 64) * KiB,
         inbox_size=(512 if large else 2048) * KiB, cached_mappings=max(32, 4 * ranks),
         eager_up_to=(272 if large else 1088) * KiB, carried_up_to=4 * KiB, mapped_from=128 * KiB,

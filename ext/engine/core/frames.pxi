@@ -25,6 +25,7 @@ cdef enum Kind:
     FAREWELL  # the sender has finished, and no message follows
     FAREWELL_SEEN
     SHAPE, ACCESS, REPLY, LOCK, GRANT, UNLOCK  # of windows
+    FILLER  # bytes that mean nothing; with a value, it asks for the same in return
 
 cdef enum Outcome:
     RECEIVED
