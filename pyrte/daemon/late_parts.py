@@ -28,7 +28,7 @@ class LateParts:
     def __init__(self, node: Node, jobs: JobTable) -> None:
         self._loop, self._timeout = node.loop, node.options.timeout
         gateway = self.gateway = Gateway(node, jobs)
-        dialer = Dialer(node.loop, node.options.interfaces, node.options.node_timeout)
+        dialer = Dialer(node.loop, node.options.interfaces, node.options.node_timeout, node.options.encrypt)
         self._files = OwnedFiles(node, jobs)  # before the news: a job's names must be gone when others hear of its end
         news = NewsOfJobs(node.loop, jobs, dialer, gateway.purposes)
         Meetings(node, jobs, dialer, news)

@@ -30,7 +30,9 @@ class Paths:
         self.failures: dict[int, list[tuple[str, str, str]]] = {}  # peer -> (transport, interface, why)
         self.ofi_endpoint: _ofi.Endpoint | None = None
         self._no_ofi: str | None = None  # why there is no endpoint
-        daemon.messages.on(to_rank.connected)(lambda name, interface, fds: engine.adopt_socket(name, fds[0], interface))
+        daemon.messages.on(to_rank.connected)(
+            lambda name, interface, tls, fds: engine.adopt_socket(name, fds[0], interface, tls)
+        )
         daemon.messages.on(to_rank.dialled)(self._dialled)
 
     def open(self) -> None:

@@ -125,6 +125,9 @@ class Runtime(RankState):
             engine.expect_sockets()
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, soft // 2 + 4 * self.map.size)), hard))
+        if (settled := Options(**welcome["options"])).encrypts_own_links:
+            self.options.transports = settled.transports  # a world of one began with options of its own
+            engine.load_openssl()  # now, since nothing can be imported once the interpreter is exiting
         if admission.has_nursery or self.map.size > 1:
             faulthandler.enable(admission.channel.socket.fileno())
         engine.watch(admission.channel.socket.fileno(), self.daemon.read)
