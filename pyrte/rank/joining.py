@@ -211,16 +211,12 @@ def take_part_in_pmi(step: slurm.Step, options: Options) -> int | None:
     return None
 
 
-def listen_for_tasks(step: slurm.Step) -> _socket.socket | None:
-    try:
-        return channels.listen(step.socket_name)
-    except OSError:  # another process is this rank, or the step's previous program is still ending
-        return None
-
-
 def by_step(options: Options) -> Admission | None:
     """Join as `srun python app.py`."""
+    from pyrte.wire.step_socket import StepSocket
+
     step = slurm.Step()
+    door = StepSocket(step.socket_name)
     os.environ[slurm.CLAIMED] = step.id
     pmi_fd = take_part_in_pmi(step, options)
     daemon_pid = 0
@@ -229,9 +225,9 @@ def by_step(options: Options) -> Admission | None:
         nonlocal daemon_pid
         if daemon_pid and os.waitpid(daemon_pid, os.WNOHANG)[0]:
             raise PyrteError(f"the daemon on {os.uname().nodename} has died")
-        if step.starts_daemon and not daemon_pid and (listener := listen_for_tasks(step)):
+        if step.starts_daemon and not daemon_pid and (listener := door.listen()):
             daemon_pid = start_daemon(listener, pmi_fd, None)
-        return ask_to_join(step.socket_name, 0, step.rank)
+        return "retry" if (name := door.find()) is None else ask_to_join(name, 0, step.rank)
 
     admission = keep_trying(step, options, attempt)
     if not isinstance(admission, Admission):
