@@ -200,7 +200,8 @@ def test_homes_that_are_not_shared_need_pmi(lab, cluster):
 def test_a_taken_port_is_passed_over(lab, cluster):
     squat = (
         "import os, socket, subprocess, sys; from pyrte.daemon.mesh import derived_ports; from pyrte import slurm;"
-        "taken = [socket.create_server(('', port)) for port in derived_ports(slurm.step_id(), 0)[:2]];"
+        "from pyrte.daemon.wireup import secret_of_step;"
+        "taken = [socket.create_server(('', port)) for port in derived_ports(secret_of_step(slurm.step_id()), 0)[:2]];"
         "sys.exit(subprocess.call(sys.argv[1:]))"
     )
     assert (
