@@ -27,7 +27,7 @@ if TYPE_CHECKING:
         cu: str | None
         boards: int
 
-    JobWire = tuple[int, str, str, list[NodeRecord], list[Runs]]  # the arguments of JobMap
+    JobWire = tuple[int, str, str, list[NodeRecord], list[Runs], bool]  # the arguments of JobMap
     Placed = tuple[int, int, int]  # vpid, the program's number, CPU mask
 
 
@@ -50,17 +50,24 @@ def from_runs(runs: Runs) -> list[int]:
 
 
 class JobMap:
-    def __init__(self, jobid: int, uid: str, family: str, nodes: list[NodeRecord], ranks: list[Runs]) -> None:
+    def __init__(
+        self, jobid: int, uid: str, family: str, nodes: list[NodeRecord], ranks: list[Runs], encrypted: bool = True
+    ) -> None:
         self.jobid = jobid
         self.uid = uid  # 128 bits, which tell two jobs with one jobid apart
         self.family = family  # shared by a job and those that it spawns: they have the same daemons
         self.nodes = nodes
         self.ranks = ranks  # per node
+        self.encrypted = encrypted  # it wants TLS between hosts. A job on one host may, for the jobs that it meets
         self.size = sum(len(range(*run)) for runs in ranks for run in runs)
         self._node_of: memoryview | None = None
 
     def to_wire(self) -> JobWire:
-        return self.jobid, self.uid, self.family, self.nodes, self.ranks
+        return self.jobid, self.uid, self.family, self.nodes, self.ranks, self.encrypted
+
+    def needs_tls_with(self, other: JobMap) -> bool:
+        """Whether either job wants it, and some pair of their ranks is on two hosts. `other` may be this job."""
+        return (self.encrypted or other.encrypted) and len({node["node"] for node in self.nodes + other.nodes}) > 1
 
     def index_of(self, vpid: int) -> int:
         """Which of `nodes` a rank is on."""

@@ -67,6 +67,12 @@ def _engine(text: str) -> str:
     return text
 
 
+def _encrypt(text: str) -> str:
+    if text not in ("auto", "always", "never"):
+        raise ValueError("auto, always or never")
+    return text
+
+
 def _command(text: str) -> str:
     import shlex
 
@@ -108,6 +114,7 @@ TABLE: dict[str, list[tuple[str, str | None, Callable[[str], object], str]]] = {
     "Paths": [
         ("transports", "LIST", _transports, f"some of {','.join(TRANSPORTS)}, or as in ^sm"),
         ("interfaces", "LIST", _names, "network interfaces for messages, by name or CIDR, or as in ^docker0"),
+        ("encrypt", "WHEN", _encrypt, "always, never, or auto: between hosts, unless a scheduler gave them"),
         ("preconnect", None, _switch, "try every path between every pair before the app starts"),
     ],
     "Seeing": [
@@ -152,6 +159,7 @@ class Options:
     ssh = "ssh"
     transports: tuple[str, ...] | list[str] = USUAL_TRANSPORTS
     interfaces: list[str] | None = None
+    encrypt = "auto"
     preconnect = False
     report_bindings = False
     dry_run = False
@@ -187,6 +195,7 @@ class Options:
     forwarded: tuple[str, ...] = ()  # variables that go over ssh, besides those that always do
     ssh_arguments: dict[str, list[str]] | None = None
     interfaces_by_host: dict[str, list[str] | None] | None = None
+    encrypts_own_links = False  # rather than only those to other jobs
 
     def __init__(self, **values: object) -> None:
         vars(self).update(values)
@@ -207,6 +216,12 @@ class Options:
         """Take the choices that a hostfile made for this host alone."""
         if self.interfaces_by_host is not None:
             self.interfaces = self.interfaces_by_host[host]
+
+    def settle_encryption(self, scheduled: bool, host_count: int) -> None:
+        """`scheduled` says that a scheduler gave all the hosts. From here on, "auto" means between any two hosts."""
+        if self.encrypt == "auto" and scheduled:
+            self.encrypt = "never"
+        self.encrypts_own_links = self.encrypt == "always" or (self.encrypt == "auto" and host_count > 1)
 
     @property
     def edits_output(self) -> bool:

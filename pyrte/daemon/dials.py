@@ -7,7 +7,8 @@ import socket
 from collections import deque
 
 from pyrte.wire import from_rank, requests, to_rank
-from pyrte.wire.dial import Race, hand_over
+from pyrte.wire.dial import Race, Unreachable
+from pyrte.wire.handshake import wants_tls
 from pyrte.wire.protocol import Fds
 
 TYPE_CHECKING = False
@@ -16,9 +17,9 @@ if TYPE_CHECKING:
     from pyrte.daemon.node import Node
     from pyrte.daemon.ranks import JobTable, Rank
     from pyrte.jobmap import JobMap
-    from pyrte.wire.dial import Dialer, Signer, Unreachable
+    from pyrte.wire.dial import Dialer, Signer
     from pyrte.wire.protocol import HandlersWithSender
-    from pyrte.wire.records import ToGateway
+    from pyrte.wire.records import ToGateway, ToRank
     from pyrte.wire.stream import Stream
 
 MOST_AT_ONCE = 32
@@ -64,43 +65,60 @@ class Dials:
     def _start(self, rank: Rank, job: JobMap, name: int, attempt: int) -> None:
         target = job.node_of(name & 0xFFFFFFFF)
         if target["id"] == self._node.record["id"]:
-            near, far = _loopback_pair()
-            rank.send(to_rank.connected(name, "lo", Fds([near])))
-            self._hand_to(job.uid, name, rank.name, "lo", far)
+            (near, far), key = _loopback_pair(), _new_key(wants_tls(self._dialer.encrypt, same_host=True))
+            rank.send(_connected(name, "lo", key, True, near))
+            self._hand_to(job.uid, name, rank.name, "lo", key, far)
             rank.send(to_rank.dialled(name, None, []))
             return
+        pending = 1  # the race, and each of its winners that has yet to get through TLS
+        failure: Unreachable | None = None
+        passed_over: list[tuple[str, str]] = []
 
-        def won(stream: Stream, interface: str, signed: Signer) -> None:
-            stream.failed = lambda error: rank.send(
-                to_rank.dialled(name, f"cannot reach {target['hostname']}: {error}", [])
-            )
-            request = signed(requests.open_link(job.uid, name, rank.name))
-            hand_over(stream, request, lambda fd: rank.send(to_rank.connected(name, interface, Fds([fd]))))
+        def won(stream: Stream, interface: str, signed: Signer, encrypted: bool) -> None:
+            nonlocal pending
+            pending += 1
+            key = _new_key(encrypted)
 
-        def over(error: Unreachable | None, passed_over: list[tuple[str, str]]) -> None:
+            def hand_over(_: None) -> None:
+                stream.socket.setsockopt(
+                    socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0
+                )  # an idle link may ride out a glitch
+                rank.send(_connected(name, interface, key, True, stream.detach()))
+                over(None, [])
+
+            stream.failed = lambda error: over(Unreachable(f"cannot reach {target['hostname']}: {error}"), [])
+            stream.keep_alive(self._dialer.timeout)
+            stream.run(signed(requests.open_link(job.uid, name, rank.name, key)), hand_over)
+
+        def over(error: Unreachable | None, failed_paths: list[tuple[str, str]]) -> None:
+            nonlocal pending, failure
+            pending, failure = pending - 1, failure or error
+            passed_over.extend(failed_paths)
+            if pending:
+                return
             self._running -= 1
             self._resume_after(0)
-            if error is not None and error.transient and attempt < MOST_ATTEMPTS:
+            if failure is not None and failure.transient and attempt < MOST_ATTEMPTS:
                 self._node.loop.after(RETRY_DELAY * 2**attempt, lambda: self._dial(rank, name, attempt + 1))
             else:
-                rank.send(to_rank.dialled(name, None if error is None else str(error), passed_over))
+                rank.send(to_rank.dialled(name, None if failure is None else str(failure), passed_over))
 
         self._running += 1
-        key = rank.job.details["secret"] if job.family == rank.job.map.family else None
-        Race(self._dialer, target, key, True, won, over, patient=True)
+        secret = rank.job.details["secret"] if job.family == rank.job.map.family else None
+        Race(self._dialer, target, secret, True, won, over, patient=True)
 
-    def _accept(self, stream: Stream, uid: str, name: int, sender: int) -> None:
+    def _accept(self, stream: Stream, uid: str, name: int, sender: int, key: bytes | None) -> None:
         address = stream.socket.getsockname()[0].removeprefix("::ffff:")
         interface = next((own[0] for own in self._node.record["addresses"] if own[1] == address), "lo")
-        self._hand_to(uid, name, sender, interface, stream.detach())
+        self._hand_to(uid, name, sender, interface, key, stream.detach())
 
-    def _hand_to(self, uid: str, name: int, sender: int, interface: str, fd: int) -> None:
+    def _hand_to(self, uid: str, name: int, sender: int, interface: str, key: bytes | None, fd: int) -> None:
         job = self._jobs.by_id.get(name >> 32)
         rank = job.ranks.get(name & 0xFFFFFFFF) if job is not None and job.map.uid == uid else None
         if rank is None or rank.gone:
             os.close(fd)
         else:
-            rank.send(to_rank.connected(sender, interface, Fds([fd])))
+            rank.send(_connected(sender, interface, key, False, fd))
 
     def _link_broke(self, rank: Rank, name: int, text: str) -> None:
         self._node.loop.after(BROKEN_LINK_DELAY, lambda: self._report_broken_link(rank, name, text))
@@ -113,6 +131,14 @@ class Dials:
             rank.send(to_rank.other_job_ended(name >> 32, f"is out of reach ({text})", died=True))
         elif not (job.ended or rank.job.ended):
             self._node.fail(1, f"{rank} {text}")
+
+
+def _new_key(encrypted: bool) -> bytes | None:
+    return os.urandom(32) if encrypted else None
+
+
+def _connected(peer: int, interface: str, key: bytes | None, has_dialled: bool, fd: int) -> ToRank:
+    return to_rank.connected(peer, interface, None if key is None else (key, has_dialled), Fds([fd]))
 
 
 def _loopback_pair() -> tuple[int, int]:

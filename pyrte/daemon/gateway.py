@@ -12,6 +12,7 @@ from pyrte.wire import handshake, requests
 from pyrte.wire.channel import decode, encode, gateway_name, listen, pid_of_other_end
 from pyrte.wire.protocol import HandlersWithSender, Malformed
 from pyrte.wire.stream import Stream, say
+from pyrte.wire.tls import has_tls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -86,9 +87,12 @@ class Gateway:
         if local and pid_of_other_end(sock) is None:
             sock.close()
             return
+        if not local:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         stream: Stream = Stream(loop, sock, lambda _: self._turn_away(stream))
         self._strangers[stream] = loop.after(STRANGER_TIMEOUT, lambda: self._turn_away(stream))
-        script = handshake.answer(self._node.record["id"], lambda kind: self._key(kind, local))
+        encrypt = "never" if local else self._node.options.encrypt
+        script = handshake.answer(self._node.record["id"], lambda kind: self._key(kind, local), encrypt, has_tls)
         stream.run(script, lambda proved: self._serve(stream, proved[1]))
 
     def _make_room(self) -> bool:

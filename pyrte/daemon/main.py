@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
     from pyrte.daemon.late_parts import LateParts
     from pyrte.daemon.libraries import Libraries
+    from pyrte.daemon.library_sockets import LibrarySocket
     from pyrte.daemon.ranks import LocalJob
     from pyrte.daemon.setup import Setup
 
@@ -38,15 +39,14 @@ class Daemon:
         self._setup = setup
         self._late_parts: LateParts | None = None
         self._libraries: Libraries | None = None
+        self._has_warned = False
         load_more = self._load_all_parts
         node = Node(setup.mode, setup.options, setup.index, len(setup.hosts), setup.topology_query, load_more)
         jobs = JobTable(node, load_more)
         exits = Exits(node, jobs)
         nurseries = Nurseries(node, jobs, exits, Streams(node), nursery, setup.socket_name)
         self._node, self._jobs, self._exits = node, jobs, exits
-        self._admission = Admission(
-            node, jobs, exits, nurseries, listener, setup.tasks, lambda *said: self._load_libraries().serve(*said)
-        )
+        self._admission = Admission(node, jobs, exits, nurseries, listener, setup.tasks, self._serve_library)
         self._control = JobControl(node, jobs, self._admission, nurseries)
         self._signals = Signals(node, jobs)
         self._root = Root(node, setup.command) if setup.index == ROOT else None
@@ -74,6 +74,15 @@ class Daemon:
 
             self._libraries = Libraries(self._node, self._jobs, self._exits)
         return self._libraries
+
+    def _serve_library(self, sock: LibrarySocket, said: bytes) -> None:
+        self._warn_of_library()
+        self._load_libraries().serve(sock, said)
+
+    def _warn_of_library(self) -> None:
+        if self._node.options.encrypts_own_links and not self._has_warned:
+            self._has_warned = True
+            self._node.tree.tell_root(in_tree.library_unprotected())
 
     def _load_all_parts(self) -> None:
         self._load_late_parts()
@@ -115,6 +124,12 @@ class Daemon:
                 node.mesh.may_be_suspended.add(ROOT)
         node.loop.after(self._deadline - node.loop.now(), self._check_wire_up)
         self._signals.listen()
+        if node.options.encrypts_own_links:
+            from pyrte.daemon.encryption import require_encryption
+
+            require_encryption(node.options)
+        if node.options.engine == "library":
+            self._warn_of_library()
         if setup.relay_signals is not None:
             node.at_exit.append(setup.relay_signals(node.loop, lambda number: self._signals.caught(number, "relay")))
         if node.mesh is not None:

@@ -13,7 +13,8 @@ from pyrte._engine import unacknowledged_seconds
 from pyrte.errors import PyrteError
 from pyrte.wire.channel import decode, encode
 from pyrte.wire.loop import Loop
-from pyrte.wire.protocol import HandlersWithSender
+from pyrte.wire.pieces import GREETING, HEADER, PIECE, Pieces
+from pyrte.wire.protocol import HandlersWithSender, Malformed
 from pyrte.wire.tree import attach, heartbeat, hello, parent_of, suspension
 
 if TYPE_CHECKING:
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 Socket = zmq.Socket[bytes]
 
 BEAT = 0.5
-LARGEST_PACKET = 512 << 20
+LARGEST_MESSAGE = PIECE + HEADER + 64  # with CURVE's own bytes. It also bounds each step of a stranger's handshake
+DIED, SILENT = "its daemon has died", "it has been silent"
 RETRY = 3.0  # ZeroMQ does not come back to an address whose handshake has failed
 
 
@@ -32,18 +34,18 @@ def key_pair(secret: bytes, index: int) -> tuple[bytes, bytes]:
     return zmq.curve_public(private), private
 
 
-def derived_ports(salt: str, index: int) -> list[int]:
+def derived_ports(secret: bytes, index: int) -> list[int]:
     """Where a daemon listens when nobody can be told: the first free one of these, all below ephemeral ports."""
-    digest = hashlib.blake2b(f"{salt} {index}".encode(), digest_size=24).digest()
+    digest = hashlib.blake2b(f"ports {index}".encode(), key=secret, digest_size=24).digest()
     return [20000 + int.from_bytes(digest[start : start + 2], "big") % 12000 for start in range(0, 24, 2)]
 
 
 class Mesh:
     def __init__(
         self, loop: Loop, index: int, keys: tuple[bytes, bytes], timeout: float,
-        receive: Callable[[int, ToNeighbour], None], lost: Callable[[int, bool], None],
+        receive: Callable[[int, ToNeighbour], None], lost: Callable[[int, str], None],
     ) -> None:  # fmt: skip
-        """`lost` is called with a neighbour, and whether it fell silent. Otherwise its connection was closed."""
+        """`lost` is called with a neighbour, and why: DIED if its connection was closed, SILENT, or other words."""
         self._loop, self._index, self._keys, self._timeout = loop, index, keys, timeout
         self._receive, self._lost = receive, lost
         self._greetings: HandlersWithSender[ToNeighbour, bytes] = HandlersWithSender()  # by ZeroMQ's identity
@@ -63,6 +65,7 @@ class Mesh:
         self._children: dict[bytes, int] = {}
         self._waiting: dict[int, list[ToNeighbour]] = {}  # for neighbours that have not joined
         self._silence: dict[int, int] = {}  # in beats, which do not pass while this daemon is suspended
+        self._pieces: dict[int, Pieces] = {}
         self._fds: dict[int, int] = {}  # of each neighbour's connection
         self._fd = -1  # that the latest packet came by
         self.joined: set[int] = set()
@@ -73,7 +76,7 @@ class Mesh:
         sock = self._context.socket(kind)
         sock.linger = sock.sndhwm = sock.rcvhwm = 0
         sock.ipv6 = True
-        sock.maxmsgsize = LARGEST_PACKET
+        sock.maxmsgsize = LARGEST_MESSAGE
         self._watch(sock, reader)
         return sock
 
@@ -128,18 +131,18 @@ class Mesh:
         authenticator.send_multipart([b"1.0", request[1], b"200" if known else b"400", b"", b"", b""])
 
     def _from_below(self, frames: list[bytes]) -> None:
-        identity, packet = frames[0], decode(frames[1])
+        identity, piece = frames[:2]
         if identity in self._children:
-            self._heard(self._children[identity], packet)
-        elif hello.matches(packet) or attach.matches(packet):
-            self._greetings.dispatch(identity, packet)
+            self._heard(self._children[identity], piece)
+        elif piece.startswith(GREETING):
+            self._greetings.dispatch(identity, decode(piece[HEADER:]))
 
     def _is_awaited(self, child: int) -> bool:
         return child in self._allowed.values() and child not in self.joined
 
     def _hello(self, identity: bytes, index: int) -> None:
         if self._is_awaited(index):
-            self._send_down(identity, heartbeat())
+            self._send_down(identity, [GREETING + encode(heartbeat())])
 
     def _attach(self, identity: bytes, index: int) -> None:
         if self._is_awaited(index):
@@ -164,7 +167,7 @@ class Mesh:
             sock.curve_serverkey = parent_key
             sock.reconnect_ivl, sock.reconnect_ivl_max = 10, 200
             sock.connect(f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}")
-            sock.send(encode(hello(self._index)))
+            sock.send(GREETING + encode(hello(self._index)))
             self._candidates.append(sock)
 
     def _settle_on(self, sock: Socket) -> None:
@@ -173,23 +176,32 @@ class Mesh:
         while self._candidates:
             self._discard(self._candidates.pop())
         self._upward = sock
-        self._readers[sock] = lambda frames: self._heard(parent, decode(frames[0]))
+        self._readers[sock] = lambda frames: self._heard(parent, frames[0])
         monitor = sock.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         monitor.linger = 0
         # The parent's last packets may still be queued when the connection closes, so they get a moment to be read.
-        self._watch(monitor, lambda _: self._loop.after(0.05, lambda: self._drop(parent, silent=False)))
-        sock.send(encode(attach(self._index)))
+        self._watch(monitor, lambda _: self._loop.after(0.05, lambda: self._drop(parent, DIED)))
+        sock.send(GREETING + encode(attach(self._index)))
         self._meet(parent)
 
     def _meet(self, neighbour: int) -> None:
         self.joined.add(neighbour)
-        self._silence[neighbour], self._fds[neighbour] = 0, self._fd
+        self._silence[neighbour], self._fds[neighbour], self._pieces[neighbour] = 0, self._fd, Pieces()
         for packet in self._waiting.pop(neighbour, ()):
             self.send(neighbour, packet)
 
-    def _heard(self, neighbour: int, packet: ToNeighbour) -> None:
-        if neighbour in self._silence:
-            self._silence[neighbour] = 0
+    def _heard(self, neighbour: int, piece: bytes) -> None:
+        if neighbour not in self._silence:
+            return
+        self._silence[neighbour] = 0
+        try:
+            data = self._pieces[neighbour].join(piece)
+        except Malformed as error:
+            del self._silence[neighbour]
+            self._lost(neighbour, str(error))
+            return
+        if data is not None:
+            packet = decode(data)
             if heartbeat.matches(packet) or suspension.matches(packet):
                 self._signs_of_life.dispatch(neighbour, packet)
             else:
@@ -208,20 +220,22 @@ class Mesh:
         elif neighbour not in self._silence:
             return
         elif neighbour in self._identities:
-            if not self._send_down(self._identities[neighbour], packet):
-                self._loop.after(0.05, lambda: self._drop(neighbour, silent=False))
+            if not self._send_down(self._identities[neighbour], self._pieces[neighbour].cut(encode(packet))):
+                self._loop.after(0.05, lambda: self._drop(neighbour, DIED))
         elif self._upward is not None:
             self._drain_soon()
             try:
-                self._upward.send(encode(packet), zmq.NOBLOCK)
+                for piece in self._pieces[neighbour].cut(encode(packet)):
+                    self._upward.send(piece, zmq.NOBLOCK)
             except zmq.Again:  # the connection is gone, which the monitor reports
                 pass
 
-    def _send_down(self, identity: bytes, packet: ToNeighbour) -> bool:
+    def _send_down(self, identity: bytes, pieces: list[bytes]) -> bool:
         assert self._router is not None
         self._drain_soon()
         try:
-            self._router.send_multipart([identity, encode(packet)], zmq.NOBLOCK)
+            for piece in pieces:
+                self._router.send_multipart([identity, piece], zmq.NOBLOCK)
         except zmq.ZMQError:
             return False
         return True
@@ -235,14 +249,14 @@ class Mesh:
             if neighbour in self.may_be_suspended and not unacknowledged_seconds(self._fds[neighbour]):
                 self._silence[neighbour] = 0
             if (self._silence[neighbour] - 1) * BEAT > self._timeout:
-                self._drop(neighbour, silent=True)
+                self._drop(neighbour, SILENT)
             else:
                 self.send(neighbour, heartbeat())
 
-    def _drop(self, neighbour: int, silent: bool) -> None:
+    def _drop(self, neighbour: int, why: str) -> None:
         self._drain()
         if self._silence.pop(neighbour, None) is not None:
-            self._lost(neighbour, silent)
+            self._lost(neighbour, why)
 
     def close(self) -> None:
         """Give the last packets a moment to leave."""

@@ -90,7 +90,8 @@ class Planner:
         self, jobid: int, ranks: dict[int, Runs], placed: dict[int, list[Placed]], programs: list[ProgramFields],
         parent: GroupOffer | None,
     ) -> None:  # fmt: skip
-        job = JobMap(jobid, new_token(), self._family, [self._nodes[index] for index in ranks], list(ranks.values()))
+        nodes, encrypted = [self._nodes[index] for index in ranks], self._setup.options.encrypt != "never"
+        job = JobMap(jobid, new_token(), self._family, nodes, list(ranks.values()), encrypted)
         self._root.add(job)
         details: JobDetails = {
             "secret": self._secret,

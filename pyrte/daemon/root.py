@@ -27,6 +27,8 @@ class Root:
         self._report = ""
         self.failed = self._over = self.killed = False
         self._likely_cause: tuple[str, str] | None = None  # a rank, and what may explain a later failure
+        self._has_warned = False
+        node.messages.on(in_tree.library_unprotected)(self._warn_of_library)
         node.messages.on(in_tree.failure)(self._failure)
         node.messages.on(in_tree.exit_status)(self._note_status)
         node.messages.on(in_tree.likely_cause)(self._note_likely_cause)
@@ -42,6 +44,14 @@ class Root:
     @property
     def is_running(self) -> bool:
         return self._first is not None and not self._over
+
+    def _warn_of_library(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._node.console.say(
+                "pyrte: this job is encrypted, but pyrte cannot protect an MPI library's own traffic. "
+                "If you trust the network, --encrypt never leaves this warning out.\n"
+            )
 
     def _note_connections(self, jobid: int, vpid: int, paths: list[PathReport]) -> None:
         if self._first is not None and jobid == self._first.jobid:

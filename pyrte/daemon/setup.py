@@ -35,7 +35,8 @@ class Setup:
         self.jobid = 0
         self.pmi_fd: int | None = None
 
-        # How daemons find each other: keys come from `secret` and, without `parent`, ports from `salt`.
+        # How daemons find each other: keys and, without `parent`, ports come from `secret`.
+        # Without that, they come from the user's key and `salt`.
         self.secret: bytes | None = None
         self.salt = ""
         self.parent: tuple[list[str], int] | None = None

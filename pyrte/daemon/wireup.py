@@ -10,7 +10,7 @@ import time
 from typing import TYPE_CHECKING
 
 from pyrte import home, slurm
-from pyrte.daemon.mesh import Mesh, derived_ports, key_pair
+from pyrte.daemon.mesh import SILENT, Mesh, derived_ports, key_pair
 from pyrte.daemon.setup import STEP
 from pyrte.errors import PyrteError
 from pyrte.hardware.network import candidate_paths, local_addresses
@@ -33,12 +33,12 @@ def connect_daemons(node: Node, setup: Setup, deadline: float, lost: Callable[[i
             return _by_pmi(node, setup, setup.pmi_fd, deadline, lost)
         except TimeoutError:
             setup.pmi_fd = None
-    secret = setup.secret or hashlib.blake2b(setup.salt.encode(), key=home.user_key()).digest()
+    secret = setup.secret or secret_of_step(setup.salt)
     mesh = _new_mesh(node, key_pair(secret, node.index), lost)
     if node.tree.children:
         for child in node.tree.children:
             mesh.allow(child, key_pair(secret, child)[0])
-        port = mesh.listen([0] if setup.start_children else derived_ports(setup.salt, node.index))
+        port = mesh.listen([0] if setup.start_children else derived_ports(secret, node.index))
         if setup.start_children:
             setup.start_children(node, setup, port)
     if node.index != ROOT:
@@ -46,24 +46,27 @@ def connect_daemons(node: Node, setup: Setup, deadline: float, lost: Callable[[i
         addresses, ports = (
             (setup.parent[0], [setup.parent[1]])
             if setup.parent
-            else (_resolve(setup.hosts[parent]), derived_ports(setup.salt, parent))
+            else (_resolve(setup.hosts[parent]), derived_ports(secret, parent))
         )
         mesh.join(_elsewhere(addresses), ports, key_pair(secret, parent)[0])
     return mesh
 
 
+def secret_of_step(step_id: str) -> bytes:
+    return hashlib.blake2b(step_id.encode(), key=home.user_key()).digest()
+
+
 def _new_mesh(node: Node, keys: tuple[bytes, bytes], lost: Callable[[int, str], None]) -> Mesh:
     cancelling = False
 
-    def lose(neighbour: int, silent: bool) -> None:
+    def lose(neighbour: int, why: str) -> None:
         nonlocal cancelling
-        if node.mode == STEP and silent and not cancelling:
+        if node.mode == STEP and why == SILENT and not cancelling:
             # The report comes from the root's side of the cut, so the other side gives it more time.
             delay = REPORT_TIME if neighbour in node.tree.children else 3 * REPORT_TIME
             node.at_exit.append(lambda: _cancel_step(delay))
             cancelling = True
-        silence = f"it has been silent for {node.options.node_timeout:g} s (--node-timeout)"
-        lost(neighbour, silence if silent else "its daemon has died")
+        lost(neighbour, f"{why} for {node.options.node_timeout:g} s (--node-timeout)" if why == SILENT else why)
 
     return Mesh(node.loop, node.index, keys, node.options.node_timeout, node.tree.packets.dispatch, lose)
 

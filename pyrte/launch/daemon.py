@@ -30,8 +30,9 @@ def _beside_a_rank(orders: LocalOrders) -> tuple[Setup, _socket.socket]:
         os.setpgid(0, 0)  # Ctrl-C is for the program, which may well survive it
         setup = Setup(ALONE, options, socket_name, [os.uname().nodename])
         setup.tasks, setup.size, setup.jobid = [0], 1, jobid
+        options.settle_encryption("SLURMD_NODENAME" in os.environ, 1)  # only what Slurm starts on a node has that
     else:
-        setup = setup_for(slurm.Step(), options, orders["pmi_fd"])
+        setup = setup_for(slurm.Step(), options, orders["pmi_fd"], listener)
     setup.command = orders["command"]
     return setup, listener
 

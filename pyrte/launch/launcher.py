@@ -41,6 +41,11 @@ def launch(options: Options, programs: list[Program], query: Query) -> int:
             setup.host_daemons.append(0)
             names[0] = host.name
     setup.request, setup.programs, setup.topology_query = request, [program.to_wire() for program in programs], query
+    options.settle_encryption(request.scheduler is not None, len(request.hosts))
+    if options.encrypts_own_links:  # each daemon asks too, but by then the others have been started
+        from pyrte.daemon.encryption import require_encryption
+
+        require_encryption(options)
     hosts.claim_allocation()
     if elsewhere:
         from pyrte.launch import remote

@@ -13,6 +13,7 @@ from pyrte.placement.policy import Policy
 from pyrte.rank import joining
 from pyrte.wire import channel as channels
 from pyrte.wire import with_nursery
+from pyrte.wire.step_socket import StepSocket, name_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,10 +23,11 @@ if TYPE_CHECKING:
     from pyrte.options import Options, Program
 
 
-def setup_for(step: slurm.Step, options: Options, pmi_fd: int | None) -> Setup:
-    setup = Setup(STEP, options, step.socket_name, *step.nodes())
+def setup_for(step: slurm.Step, options: Options, pmi_fd: int | None, listener: _socket.socket) -> Setup:
+    setup = Setup(STEP, options, name_of(listener), *step.nodes())
     setup.tasks, setup.size, setup.pmi_fd = step.local_ranks, step.size, pmi_fd
     setup.salt = step.id
+    options.settle_encryption(True, step.node_count)
     return setup
 
 
@@ -34,15 +36,17 @@ def run_task(options: Options, programs: list[Program]) -> int:
     _check(step, options, programs)
     os.environ[slurm.CLAIMED] = step.id
     pmi_fd = joining.take_part_in_pmi(step, options)
-    daemon = 0
+    door, daemon = StepSocket(step.socket_name), 0
 
     def attempt() -> Outcome:
         nonlocal daemon
-        if step.starts_daemon and not daemon and (listener := joining.listen_for_tasks(step)):
-            daemon = _fork_daemon(setup_for(step, options, pmi_fd), listener)
+        if step.starts_daemon and not daemon and (listener := door.listen()):
+            daemon = _fork_daemon(setup_for(step, options, pmi_fd, listener), listener)
         try:
-            channel = channels.connect(step.socket_name)
+            channel = None if (name := door.find()) is None else channels.connect(name)
         except ConnectionRefusedError:
+            channel = None
+        if channel is None:
             return "died" if daemon else "retry"
         channel.send(with_nursery.offer_task(step.rank, joining.own_cpus()))
         nursery = run_nursery(channel, options, programs[0], programs[0].kind != "command")

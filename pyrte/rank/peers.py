@@ -32,6 +32,8 @@ def meet(wire: JobWire) -> None:
             if known.record.uid != other.uid:
                 raise MPIError(error_classes.ERR_OTHER, other.describe_clash())
             return
+        if rank.map.needs_tls_with(other):
+            engine.load_openssl()
         job = engine.Job(other.jobid, other, other.family == rank.map.family)
         engine.add_job(job)
         try:

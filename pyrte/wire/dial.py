@@ -11,7 +11,7 @@ from pyrte.errors import PyrteError
 from pyrte.hardware.network import candidate_paths, family_of, local_addresses, node_identity
 from pyrte.wire import handshake
 from pyrte.wire.channel import decode, encode, gateway_name, local_address, pid_of_other_end
-from pyrte.wire.stream import Stream, say
+from pyrte.wire.stream import Stream
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from pyrte.wire.records import Call, JobNews, Request, ToGateway
 
     Path = tuple[str, str, int]  # local interface, remote address ("" for the Unix socket), speed class
-    Signer = Callable[[Request | ToGateway], bytes]  # makes the last step of the handshake
+    Signer = Callable[[Request | ToGateway], Script[None]]  # makes the rest of the handshake
 
 WAIT_FOR_BETTER = 0.3  # how long a working path waits for a better one
 
@@ -42,8 +42,9 @@ class Unreachable(PyrteError):
 
 
 class Dialer:
-    def __init__(self, loop: Loop, interfaces: list[str] | None, timeout: float) -> None:
+    def __init__(self, loop: Loop, interfaces: list[str] | None, timeout: float, encrypt: str = "auto") -> None:
         self.loop = loop
+        self.encrypt = encrypt
         self.timeout = timeout
         self.node = node_identity()
         self.interfaces = interfaces
@@ -93,28 +94,36 @@ class Dialer:
         self, contact: Contact, first: Request | ToGateway, answered: Callable[[Stream, bytes], object],
         failed: Callable[[Unreachable], object], patient: bool,
     ) -> Race:  # fmt: skip
-        def send(stream: Stream, _: str, signed: Signer) -> None:
-            stream.failed = lambda error: failed(Unreachable(f"the job on {contact['hostname']} has ended", True))
+        def broke(error: Exception) -> None:
+            if isinstance(error, handshake.Rejected):
+                failed(Unreachable(f"cannot reach {contact['hostname']}: {error}"))
+            else:
+                failed(Unreachable(f"the job on {contact['hostname']} has ended", True))
+
+        def send(stream: Stream, _interface: str, signed: Signer, _encrypted: bool) -> None:
+            stream.failed = broke
             stream.keep_alive(self.timeout)
             stream.run(_exchange(signed(first)), lambda data: answered(stream, data))
 
         return Race(self, contact, None, False, send, lambda error, _: error is None or failed(error), patient)
 
 
-def _exchange(data: bytes) -> Script[bytes]:
-    yield data
+def _exchange(request: Script[None]) -> Script[bytes]:
+    yield from request
     return (yield from handshake.read_frame())
 
 
 class Race:
     """Tries every path. `won` gets the best that works; with `stripe`, one per interface of that class.
 
+    With it, `won` gets the interface, the way to make a request, and whether that will be encrypted.
+
     A `patient` race outlasts the timeout while a connection stands: the daemon behind it is suspended or busy.
     """
 
     def __init__(
         self, dialer: Dialer, contact: Contact, family_key: bytes | None, stripe: bool,
-        won: Callable[[Stream, str, Signer], object],
+        won: Callable[[Stream, str, Signer, bool], object],
         over: Callable[[Unreachable | None, list[tuple[str, str]]], object], patient: bool,
     ) -> None:  # fmt: skip
         self._dialer, self._contact, self._stripe, self._won, self._over = dialer, contact, stripe, won, over
@@ -123,7 +132,10 @@ class Race:
         self._errors: dict[Path, Exception] = {}
         self._timer = dialer.loop.after(dialer.timeout, self._wait_on if patient else self._conclude)
         self._starting = True
-        paths = dialer.paths_to(contact, stripe)
+        paths, same_host = dialer.paths_to(contact, stripe), contact["node"] == dialer.node
+        self._wish = handshake.SAME_HOST if same_host else handshake.ELSEWHERE
+        if handshake.wants_tls(dialer.encrypt, same_host) and paths and paths[0][1]:
+            self._wish = handshake.WANTS_TLS
         try:
             self._kind, self._key = (
                 (handshake.SAME_UID, b"") if paths and not paths[0][1]
@@ -159,9 +171,8 @@ class Race:
                 return
         assert sock is not None
         stream = self._pending[path] = Stream(self._dialer.loop, sock, lambda error: self._settle(path, error))
-        stream.run(
-            handshake.challenge(self._contact["id"], self._kind, self._key), lambda said: self._settle(path, said)
-        )
+        script = handshake.challenge(self._contact["id"], self._kind, self._key, self._wish)
+        stream.run(script, lambda said: self._settle(path, said))
 
     def _settle(self, path: Path, outcome: bytes | Exception) -> None:
         stream = self._pending.pop(path)
@@ -210,7 +221,7 @@ class Race:
                 stream.close()
                 continue
             used.add(interface)
-            self._won(stream, interface, self._signer(transcript))
+            self._won(stream, interface, self._signer(transcript), handshake.uses_tls(transcript))
         failures = [(path, getattr(error, "strerror", None) or str(error)) for path, error in self._errors.items()]
         self._dialer.failed_paths.update({(self._contact["id"], path[1]): reason for path, reason in failures})
         passed_over = [
@@ -250,8 +261,3 @@ class Race:
         self._timer.cancel()
         for stream in (*self._pending.values(), *(stream for stream, _ in self._verified.values())):
             stream.close()
-
-
-def hand_over(stream: Stream, request: bytes, done: Callable[[int], object]) -> None:
-    """Send a request that has no reply, and give up the socket."""
-    stream.run(say(request), lambda _: done(stream.detach()))

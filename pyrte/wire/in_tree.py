@@ -97,6 +97,11 @@ def exit_status(status: int, text: str, always: bool) -> ToRoot:
 
 
 @message
+def library_unprotected() -> ToRoot:
+    """An MPI library has started in an encrypted job."""
+
+
+@message
 def likely_cause(who: str, what: str) -> ToRoot:
     """Something that a rank did, to be shown only if the job fails later."""
 

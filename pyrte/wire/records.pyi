@@ -72,6 +72,7 @@ class Call(Request, Generic[R]):
 Departure = tuple[int, bool, bool]  # a rank that will send nothing more: vpid, whether it is gone, and has failed
 Domain = tuple[int, int, int]  # the indexes of a rank's package, NUMA node and L3 cache; -1 where it spans several
 OfiAddress = tuple[bytes, bytes]  # libfabric's address of a rank, and the token that a sender must show
+LinkKey = tuple[bytes, bool]  # for TLS on one connection between ranks, and whether the holder is the one that dialled
 Chunk = tuple[int, int, bytes]  # output: stream (1 or 2), who wrote it (negated in its last chunk), bytes
 RankLabel = tuple[str, int]  # "" or the jobid of a spawned job, and the vpid
 # One path from a rank to a peer: the peer's jobid, and then the fields of pyrte.Connection.

@@ -137,8 +137,11 @@ PUBLIC = (is_alive, get_process, shared_memory, rendezvous, stacks)
 
 
 @message
-def open_link(uid: str, name: int, sender: int) -> ToGateway:
-    """The connection is for two ranks' messages. The daemon hands it to the rank `name` of the job `uid`."""
+def open_link(uid: str, name: int, sender: int, key: bytes | None) -> ToGateway:
+    """The connection is for two ranks' messages. The daemon hands it to the rank `name` of the job `uid`.
+
+    If the request is encrypted, it has a new key for the ranks' own TLS session.
+    """
 
 
 @message

@@ -6,6 +6,7 @@ import os
 import socket
 
 from pyrte.wire.handshake import Rejected
+from pyrte.wire.tls import Carrier
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from pyrte.wire.handshake import Script
     from pyrte.wire.loop import Loop
     from pyrte.wire.protocol import T
+    from pyrte.wire.tls import OnWire
 
 
 def say(data: bytes) -> Script[None]:
@@ -29,12 +31,13 @@ class Stream:
         self.fds: list[int] = []  # received, or to go with the next bytes sent
         self.has_written = False
         self._loop = loop
-        self._script: Script[object] | None = None
+        self._carrier = Carrier()
+        self._script: OnWire[object] | None = None
         self._received = bytearray()
         sock.setblocking(False)
 
     def run(self, script: Script[T], done: Callable[[T], object]) -> None:
-        self._script = script
+        self._script = self._carrier.carry(script)
         self._done: Callable[..., object] = done
         self._step: bytes | memoryview | int = b""
         self._advance()

@@ -8,7 +8,7 @@ from pyrte.wire.protocol import message
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pyrte.wire.protocol import Fds
-    from pyrte.wire.records import Departure, JobNews, ToProcess, ToRank, Welcome
+    from pyrte.wire.records import Departure, JobNews, LinkKey, ToProcess, ToRank, Welcome
 
 
 @message
@@ -37,7 +37,7 @@ def reply(number: int, error: int, value: object, fds: Fds) -> ToRank:
 
 
 @message
-def connected(name: int, interface: str, fds: Fds) -> ToRank:
+def connected(name: int, interface: str, tls: LinkKey | None, fds: Fds) -> ToRank:
     """A TCP connection to that peer, whichever of the two asked for it."""
 
 

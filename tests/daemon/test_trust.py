@@ -15,6 +15,7 @@ from harness import PYRTE, eventually, require_root
 
 from pyrte import MPI
 from pyrte.wire.channel import encode
+from pyrte.wire.handshake import MAGIC
 
 NOBODY = 65534
 
@@ -26,7 +27,7 @@ def pester(comm, addresses):
         for number in range(200):
             kept.append(sock := socket.create_connection(address))
             if number % 3 == 0:
-                sock.sendall(b"pyrte\0\0\1" * (number % 2) + random.Random(number).randbytes(number * 5))
+                sock.sendall(MAGIC * (number % 2) + random.Random(number).randbytes(number * 5))
     print("pestering", flush=True)
     sys.stdin.read()
 
@@ -150,3 +151,63 @@ def test_stored_records_keep_their_format(lab):
     assert set(json.loads(listed.read_text())) == {"uid", "jobid", "size", "hosts", "command", "started", "contact"}
     job.succeed(input="\n")
     assert not [path for path in (lab.folder / "home").rglob("*") if path.is_file()]
+
+
+def test_the_trees_port_takes_little_before_the_proof(lab):
+    def program(comm):
+        import threading
+
+        from pyrte.daemon.mesh import LARGEST_MESSAGE, Mesh, key_pair
+        from pyrte.wire.loop import Loop
+
+        loop = Loop()
+        port = Mesh(loop, 0, key_pair(b"job", 0), 30, print, print).listen([0])
+        threading.Thread(target=loop.run, daemon=True).start()
+        greeting = (b"\xff" + bytes(8) + b"\x7f\x03\x00CURVE").ljust(64, b"\0")
+        assert LARGEST_MESSAGE < 17 << 10
+        with socket.create_connection(("127.0.0.1", port), timeout=8) as sock:  # before the handshake's own time limit
+            sock.sendall(greeting + b"\x06" + (LARGEST_MESSAGE + 1).to_bytes(8, "big"))  # announces a command
+            while sock.recv(100):
+                pass
+
+    lab.run(1, program)
+
+
+def test_a_steps_ports_depend_on_the_users_key(lab):
+    code = (
+        "from pyrte.daemon.mesh import derived_ports; from pyrte.daemon.wireup import secret_of_step;"
+        "print(derived_ports(secret_of_step('7.0'), 0))"
+    )
+    first, again, other = (
+        lab.start(sys.executable, "-c", code, env={"PYRTE_HOME": home}).succeed().stdout for home in ("a", "a", "b")
+    )
+    assert first == again != other
+
+
+SQUATTER = f"""
+import os, socket, subprocess, sys
+from pyrte import slurm
+
+step, taken = slurm.Step(), []
+os.seteuid({NOBODY})
+for ending in ("", "+" + "0" * 32) if step.starts_daemon else ():
+    taken.append(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+    taken[-1].bind("\\0pyrte-" + step.socket_name + ending)
+    if sys.argv[1] == "listens":
+        taken[-1].listen(0)
+os.seteuid(0)
+sys.exit(subprocess.call(sys.argv[2:]))
+"""
+
+
+@pytest.mark.parametrize(("how", "launcher"), [("listens", PYRTE), ("binds", [sys.executable])])
+def test_another_user_cannot_stop_a_step_by_taking_its_sockets_name(lab, cluster, how, launcher):
+    def program(comm):
+        child = comm.Spawn(sys.executable, ["-c", "from mpi4py import MPI; MPI.Comm.Get_parent().Barrier()"])
+        child.Barrier()
+        print(comm.allreduce(1))
+
+    script = lab.script(program)
+    script.write_text(script.read_text().replace("from mpi4py", "from pyrte"))
+    job = cluster.start(lab, "srun", "-N2", "-n4", sys.executable, lab.script(SQUATTER), how, *launcher, script)
+    assert job.succeed().stdout == "4\n" * 4

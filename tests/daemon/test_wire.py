@@ -144,13 +144,13 @@ def drive(script, incoming):
 def shake(caller_key, daemon_key, flip=None, wanted=DAEMON):
     """The whole handshake, with one bit of the caller's last message flipped on request."""
     caller, daemon = (
-        handshake.challenge(wanted, handshake.USER_KEY, caller_key),
-        handshake.answer(DAEMON, lambda _: daemon_key),
+        handshake.challenge(wanted, handshake.USER_KEY, caller_key, handshake.ELSEWHERE),
+        handshake.answer(DAEMON, lambda _: daemon_key, "never", bool),
     )
     greeting = next(caller)
-    assert (next(daemon), daemon.send(greeting[:8])) == (8, 33)
-    answer = daemon.send(greeting[8:])
-    signed = bytearray(handshake.submit(drive(caller, answer)[1], caller_key, b"request"))
+    assert (next(daemon), daemon.send(greeting[:7])) == (7, 34)
+    answer = daemon.send(greeting[7:])
+    signed = bytearray(next(handshake.submit(drive(caller, answer)[1], caller_key, b"request")))
     if flip is not None:
         signed[flip // 8 % len(signed)] ^= 1 << flip % 8
     return drive(daemon, bytes(signed))[1]
@@ -174,8 +174,9 @@ def lets_in(attempt):
 @given(st.integers(0, 10_000), st.binary(max_size=300))
 def test_nothing_else_gets_through_the_handshake(flip, noise):
     assert not lets_in(lambda: shake(b"key", b"key", flip))
-    for prefix in (b"", handshake.MAGIC + b"U" + bytes.fromhex(DAEMON)):
-        assert not lets_in(lambda prefix=prefix: drive(handshake.answer(DAEMON, lambda _: b"key"), prefix + noise)[1])
+    for prefix in (b"", handshake.MAGIC + b"UE" + bytes.fromhex(DAEMON)):
+        daemon = handshake.answer(DAEMON, lambda _: b"key", "never", bool)
+        assert not lets_in(lambda daemon=daemon, prefix=prefix: drive(daemon, prefix + noise)[1])
 
 
 @given(st.lists(st.tuples(st.text(), st.integers(0, 70_000).map(bytes)), max_size=2))
@@ -192,11 +193,11 @@ def test_channel_messages_of_any_size(messages):
 def test_descriptors_travel_as_a_field():
     ours, theirs = map(Channel, socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
     reader, writer = os.pipe()
-    ours.send(to_rank.connected(5, interface="lo", fds=Fds([writer])))
-    ours.send(to_rank.connected(6, "lo", Fds()))
+    ours.send(to_rank.connected(5, interface="lo", tls=None, fds=Fds([writer])))
+    ours.send(to_rank.connected(6, "lo", None, Fds()))
     with_one, with_none = theirs.receive()
-    assert (with_one[:3], with_none) == (("connected", 5, "lo"), ("connected", 6, "lo", []))
-    with open(*with_one[3], "wb") as copy:
+    assert (with_one[:3], with_none) == (("connected", 5, "lo"), ("connected", 6, "lo", None, []))
+    with open(*with_one[4], "wb") as copy:
         copy.write(b"through")
     with open(reader, "rb") as pipe:
         assert pipe.read() == b"through"  # which ends only because the sender's descriptor is closed too
