@@ -146,7 +146,13 @@ def connect_with_secret(comm):
         other.Disconnect()
 
 
-def start_job(lab, cluster, how, host, *words):
+def standalone(lab, program):
+    """A script that Python can run with no launcher."""
+    (script := lab.script(program)).write_text(script.read_text().replace("from mpi4py", "from pyrte"))
+    return script
+
+
+def start_job(lab, cluster, how, host, program, *words):
     launcher = {
         "plain": [sys.executable],
         "launched": [*PYRTE, "-n", 1],
@@ -154,7 +160,7 @@ def start_job(lab, cluster, how, host, *words):
         "srun": ["srun", "-w", host, *PYRTE],
         "srun always": ["srun", "-w", host, *PYRTE, "--encrypt", "always"],
     }[how]
-    return cluster.start(lab, *launcher, *words, host=host, env={"PYRTE_INTERFACES": "eth1"})
+    return cluster.start(lab, *launcher, standalone(lab, program), *words, host=host, env={"PYRTE_INTERFACES": "eth1"})
 
 
 @pytest.mark.parametrize(
@@ -326,8 +332,8 @@ def test_a_world_of_one_spawns_with_tls_in_place_of_ofi(lab):
         child.send(None, 0)
         assert count_paths()["encrypted"]
 
-    (script := lab.script(program)).write_text(script.read_text().replace("from mpi4py", "from pyrte"))
-    lab.start(sys.executable, script, env={"PYRTE_ENCRYPT": "always", "PYRTE_TRANSPORTS": "ofi,tcp"}).succeed()
+    env = {"PYRTE_ENCRYPT": "always", "PYRTE_TRANSPORTS": "ofi,tcp"}
+    lab.start(sys.executable, standalone(lab, program), env=env).succeed()
 
 
 def test_a_deadlock_is_found(lab):
