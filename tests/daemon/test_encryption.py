@@ -268,7 +268,7 @@ def test_completed_sends_arrive_after_os_exit(lab):
 def test_threads_forks_signals_and_new_keys(lab):
     def program(comm):
         def talk(tag):
-            for size in (0, 1, 16_359, 16_360, 16_361, 131_048, 131_049, 3_000_001):
+            for size in (0, 1, 16_359, 16_360, 16_361, 49_128, 49_129, 3_000_001):
                 sent = os.urandom(size)
                 request = comm.Isend(sent, 1 - comm.rank, tag)
                 comm.Recv(received := bytearray(size), 1 - comm.rank, tag)

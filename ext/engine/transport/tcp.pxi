@@ -22,14 +22,15 @@ cdef enum:
     GATHER_BELOW = 4 * KiB  # below this, one copy costs less than an I/O vector
     READS_PER_TURN = 16
     STRIPED_FROM = 256 * KiB  # with several interfaces, a larger message is worth an offer
-    ENCRYPTED_BATCH = 128 * KiB  # for one system call
+    ENCRYPTED_BATCH = 3 * RECORD  # for one system call: the peer decrypts these while the next are encrypted
+    ENCRYPTED_READ_AHEAD = 256 * KiB
     FILLER_SIZE = RECORD + KiB  # more than any record's header can promise
     CHECKS_BEFORE_FILLER = 3
 
 cdef char socket_buffer[READ_AHEAD]
 cdef char small_frame[GATHER_BELOW]
 cdef char first_record[RECORD]
-cdef char encrypted_input[2 * ENCRYPTED_BATCH]
+cdef char encrypted_input[ENCRYPTED_READ_AHEAD]
 cdef char filler[FILLER_SIZE]
 
 
