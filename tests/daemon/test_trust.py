@@ -80,6 +80,7 @@ def test_a_daemon_with_an_unknown_key_is_not_admitted(lab):
 def test_another_user_is_turned_away_from_the_local_sockets(lab):
     require_root()
     job = lab.pyrte("-n", 2, late_talker)
+    job.line()  # of each rank, which has its doorbell by then
     job.line()
     eventually(lambda: list((lab.folder / "home").glob("jobs/*.json")))  # the gateway is open by then
     own = {os.readlink(entry) for pid in lab.processes() for entry in os.scandir(f"/proc/{pid}/fd")}
