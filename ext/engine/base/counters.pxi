@@ -12,6 +12,7 @@ cdef struct PathCounts:
     uint64_t write_and_flush  # those that carried their flush
     uint64_t board  # rounds
     uint64_t background_turn
+    uint64_t encrypted, key_update  # frames that it sent through TLS, and how often it changed a link's key
 
 cdef PathCounts path_counts
 
