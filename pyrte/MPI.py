@@ -117,6 +117,7 @@ from pyrte.api.topologies import Compute_dims
 from pyrte.api.window import WIN_NULL, Win
 from pyrte.error_classes import *
 from pyrte.errors import MPIError as Exception
+from pyrte.rank import runtime as _runtime
 
 memory = buffer
 REQUEST_NULL = _constant(Request, "REQUEST_NULL")
@@ -135,3 +136,7 @@ for _name in ("annotations", "engine", "constant", "by_code", "named", "TypeMap"
     del globals()[_name]  # they came along with the constants
 _unsupported.install(globals())
 _environment.world()
+if _runtime.current().is_profiled:
+    from pyrte.api import profiling as _profiling
+
+    _profiling.start()

@@ -1,7 +1,7 @@
 import sys
 from _pickle import Pickler
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, TypeVar, final, overload
+from typing import Any, ClassVar, TypedDict, TypeVar, final, overload, type_check_only
 
 from typing_extensions import Self, disjoint_base
 
@@ -605,6 +605,7 @@ def Free_mem(mem: Any) -> None: ...
 def address_of(obj: Any) -> int: ...
 def completed_request() -> Request: ...
 def request_after(request: Request | None, query: Callable[[Status], object]) -> Request: ...
+
 @final
 class Scattered:
     def __len__(self) -> int: ...
@@ -725,3 +726,42 @@ def in_critical_section() -> bool: ...
 def longest_chain() -> int: ...
 def count_paths() -> dict[str, int]: ...
 def tuning_for(ranks: int, oversubscribed: bool) -> dict[str, int]: ...
+
+# --profile
+
+EVENT_FORMAT: str
+FAULT_NAMES: dict[int, str]
+
+@type_check_only
+class LedgerSite(TypedDict):
+    id: int
+    label: bytes
+    calls: int
+    bytes: int
+    seconds: float
+    waiting: float
+    pickling: float
+
+@type_check_only
+class LedgerBlame(TypedDict):
+    site: int
+    fault: int
+    culprit: int
+    culprit_site: int
+    seconds: float
+
+@type_check_only
+class Ledger(TypedDict):
+    started: float
+    seconds: float
+    in_calls: float
+    sites: list[LedgerSite]
+    blames: list[LedgerBlame]
+    events: bytes
+
+def ledger_size(events: int) -> int: ...
+def open_ledger(memory: Any, events: int, labeller: Callable[[Any, str], bytes | None]) -> None: ...
+def leave_ledger() -> None: ...
+def read_ledger(memory: Any, end: float) -> Ledger: ...
+def record_method(owner: type, name: str, label: str) -> None: ...
+def set_profiling(on: bool) -> None: ...

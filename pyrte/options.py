@@ -115,6 +115,8 @@ TABLE: dict[str, list[tuple[str, str | None, Callable[[str], object], str]]] = {
         ("dry-run", None, _switch, "show where the ranks would be, and start nothing"),
         ("show-connections", None, _switch, "at the end, show the path to each peer"),
         ("connections-file", "FILE", _map_file, "write that map as .json or .html"),
+        ("profile", None, _switch, "at the end, show where the time went, and who made whom wait"),
+        ("profile-file", "FILE", _map_file, "write a timeline too: .html for a browser, or .json for Perfetto"),
         ("tag-output", None, _switch, "start each line of output with its rank"),
         ("output-dir", "DIR", os.path.abspath, "write each rank's output to files there"),
     ],
@@ -157,6 +159,8 @@ class Options:
     dry_run = False
     show_connections = False
     connections_file: str | None = None
+    profile = False
+    profile_file: str | None = None
     tag_output = False
     output_dir: str | None = None
     engine = "auto"
@@ -219,7 +223,15 @@ class Options:
 
     @property
     def wants_connections(self) -> bool:
-        return self.show_connections or self.connections_file is not None
+        return self.show_connections or self.connections_file is not None or self.wants_profile_page
+
+    @property
+    def wants_profile(self) -> bool:
+        return self.profile or self.profile_file is not None
+
+    @property
+    def wants_profile_page(self) -> bool:
+        return self.profile_file is not None and self.profile_file.lower().endswith(".html")
 
 
 class Program:

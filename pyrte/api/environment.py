@@ -132,7 +132,8 @@ def Wtick() -> float:
 
 
 def Pcontrol(level: int) -> None:
-    """For profilers that intercept a C MPI library; it does nothing, as MPI allows."""
+    """Under --profile, level 0 stops this rank's recording, and any other lets it go on."""
+    engine.set_profiling(engine.integer(level) != 0)
 
 
 def Get_address(location: Any) -> int:

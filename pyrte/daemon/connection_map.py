@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from pyrte._cpuset import format_ranges
-from pyrte.daemon.traffic import Entry, amount
+from pyrte.daemon.traffic import Entry, amount, entries_in, write_report
 from pyrte.errors import PyrteError
 from pyrte.hardware import fabrics
 from pyrte.placement.hostlist import compress
@@ -84,11 +84,7 @@ def _closing(entries: list[Entry], silent: list[int]) -> list[str]:
 
 def report(job: JobMap, reported: dict[int, list[PathReport]], options: Options, command: list[str]) -> str:
     """Writes the file, if one is wanted, and returns what to show."""
-    entries = [
-        Entry(source, None if path[0] == job.jobid else f"{path[0]:08x}", *path[1:])
-        for source, own in sorted(reported.items())
-        for path in own
-    ]
+    entries = entries_in(job, reported)
     silent = [vpid for vpid in range(job.size) if vpid not in reported]
     closing = _closing(entries, silent)
     if "ofi" not in options.transports and len(job.nodes) > 1 and (advice := fabrics.advice(fabrics.providers())):
@@ -115,8 +111,7 @@ def report(job: JobMap, reported: dict[int, list[PathReport]], options: Options,
 
         content = page(job, entries, command, _summary(job, entries) + closing)
     try:
-        with open(options.connections_file, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(content)
-    except OSError as error:
-        raise PyrteError(f"cannot write {options.connections_file}: {error.strerror}\n{text}".rstrip()) from None
+        write_report(options.connections_file, [content])
+    except PyrteError as error:
+        raise PyrteError(f"{error}\n{text}".rstrip()) from None
     return text

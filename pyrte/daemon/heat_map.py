@@ -31,7 +31,7 @@ def _colour(share: float) -> str:
     return f"background:hsl(212 75% {92 - 66 * share:.0f}%)"
 
 
-def page(job: JobMap, entries: list[Entry], command: list[str], summary: list[str]) -> str:
+def section(job: JobMap, entries: list[Entry]) -> str:
     def place(vpid: int) -> tuple[str, str, str, int]:
         node = job.node_of(vpid)
         return node["cu"] or "unknown", node["switch"] or "unknown", node["hostname"], vpid
@@ -76,15 +76,20 @@ def page(job: JobMap, entries: list[Entry], command: list[str], summary: list[st
         f"{amount((most + 1) ** share - 1)}</span>"
         for share in (0.25, 0.5, 0.75, 1)
     )
+    return f"""<p>Bytes sent from each row to each column; point at a cell for its paths.
+A red frame marks a failed path.</p>
+<p>{key}</p>
+<table>{"".join(f"<tr>{row}</tr>" for row in rows)}</table>"""
+
+
+def page(job: JobMap, entries: list[Entry], command: list[str], summary: list[str]) -> str:
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>pyrte job {job.jobid:08x}</title><style>{STYLE}</style>
 <h1>Traffic of job {job.jobid:08x}</h1>
 <p>{job.size} ranks on {len(job.nodes)} nodes: <code>{escape(shlex.join(command))}</code></p>
-<p>Bytes sent from each row to each column; point at a cell for its paths. A red frame marks a failed path.</p>
-<p>{key}</p>
-<table>{"".join(f"<tr>{row}</tr>" for row in rows)}</table>
+{section(job, entries)}
 <pre>{escape(chr(10).join(summary))}</pre>
 </html>
 """

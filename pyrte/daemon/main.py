@@ -49,7 +49,12 @@ class Daemon:
         )
         self._control = JobControl(node, jobs, self._admission, nurseries)
         self._signals = Signals(node, jobs)
-        self._root = Root(node, setup.command) if setup.index == ROOT else None
+        profile = None
+        if setup.options.wants_profile:
+            from pyrte.daemon.profile.collection import Collection
+
+            profile = Collection(node, jobs)
+        self._root = Root(node, setup.command, profile) if setup.index == ROOT else None
         if self._root is not None:
             Planner(node, self._root, setup)
             Interruptions(node, self._root)

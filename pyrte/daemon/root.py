@@ -7,16 +7,21 @@ from pyrte.wire import in_tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from pyrte.daemon.node import Node
+    from pyrte.daemon.profile.collection import Collection
     from pyrte.jobmap import JobMap
+    from pyrte.wire.profiles import Tally
     from pyrte.wire.records import Departure, PathReport
 
 KILL_TIMEOUT = 5.0  # a process that is stuck in the kernel must not keep the job
 
 
 class Root:
-    def __init__(self, node: Node, command: list[str]) -> None:
+    def __init__(self, node: Node, command: list[str], profile: Collection | None) -> None:
         self._node = node
+        self._profile = profile
         self._tree = node.tree
         self._command = command
         self.running: dict[int, JobMap] = {}
@@ -95,15 +100,28 @@ class Root:
         if self._over:
             return
         self._over = True
-        options, console = self._node.options, self._node.console
-        if options.wants_connections and self._first is not None:
+        if self._profile is not None and self._first is not None:
+            self._profile.collect(self._give_reports)
+        else:
+            self._give_reports(None)
+
+    def _attempt(self, report: Callable[[], object]) -> None:
+        try:
+            report()
+        except PyrteError as error:
+            self._node.console.say(f"pyrte: {error}\n")
+            self._status = self._status or 1
+
+    def _give_reports(self, tally: Tally | None) -> None:
+        options, console, job = self._node.options, self._node.console, self._first
+        if options.wants_connections and job is not None:
             from pyrte.daemon import connection_map
 
-            try:
-                console.say(connection_map.report(self._first, self._connections, options, self._command))
-            except PyrteError as error:
-                console.say(f"pyrte: {error}\n")
-                self._status = self._status or 1
+            self._attempt(lambda: console.say(connection_map.report(job, self._connections, options, self._command)))
+        if options.wants_profile and job is not None:
+            from pyrte.daemon.profile.report import report
+
+            self._attempt(lambda: report(tally, job, self._connections, options, self._command, console.say))
         if self._status and self._likely_cause is not None and not self._report.startswith(self._likely_cause[0]):
             self._report = " ".join(self._likely_cause) + f"\npyrte: then {self._report}" * bool(self._report)
         console.say(f"pyrte: {self._report}\n" if self._report else "")

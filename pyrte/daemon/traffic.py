@@ -1,8 +1,16 @@
-"""The entries of the connection map, which its text and its heat map both show."""
+"""What the reports at a job's end have in common: the entries of the connection map, sizes, and files."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+from pyrte.errors import PyrteError
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from pyrte.jobmap import JobMap
+    from pyrte.wire.records import PathReport
 
 
 class Entry(NamedTuple):
@@ -20,6 +28,22 @@ class Entry(NamedTuple):
     @property
     def path(self) -> str:
         return f"{self.transport} {self.interface}" if self.interface else self.transport
+
+
+def entries_in(job: JobMap, reported: dict[int, list[PathReport]]) -> list[Entry]:
+    return [
+        Entry(source, None if path[0] == job.jobid else f"{path[0]:08x}", *path[1:])
+        for source, own in sorted(reported.items())
+        for path in own
+    ]
+
+
+def write_report(path: str, pieces: Iterable[str]) -> None:
+    try:
+        with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(pieces)
+    except OSError as error:
+        raise PyrteError(f"cannot write {path}: {error.strerror}") from None
 
 
 def amount(size: float) -> str:

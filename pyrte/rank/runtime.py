@@ -93,6 +93,10 @@ class Runtime(RankState):
             before=engine.prepare_to_fork, after_in_parent=engine.resume_progress, after_in_child=self._after_fork
         )
 
+    @property
+    def is_profiled(self) -> bool:
+        return self.options.wants_profile and self.parent is None
+
     def fail(self, status: int, what: str) -> None:
         """End the job, and this process at once."""
         self.ending.fail(status, what)

@@ -140,6 +140,10 @@ class Tree:
         """Say which daemons take part in a group's fences."""
         self._contributors[group] = {self._towards(member) for member in members} & self._contributors[EVERYONE]
 
+    def contributors(self) -> set[int]:
+        """This daemon, and those of its children that are not lost."""
+        return self._contributors[EVERYONE]
+
     def drop_group(self, group: int) -> None:
         del self._contributors[group]
         self._fences = {key: parts for key, parts in self._fences.items() if key[1] != group}

@@ -24,6 +24,8 @@ cdef object probe(Context context, int source, int tag, Status status, bint bloc
                 subject.check()
                 if not block:
                     return None
+        if profiling:
+            note_ending(arrival.peer, LATE_TO_SEND)
     set_status(status, arrival.header.source, arrival.header.tag, arrival.size)
     return arrival
 

@@ -19,6 +19,8 @@ cdef struct Posting:
     uint16_t size
     uint16_t cpu
     char payload[POSTING_SIZE]  # or if it is larger, a CellRange
+    Cause cause  # under --profile
+    char padding[32]  # to whole cache lines
 
 cdef struct Board:  # this rank's view; its arrays are by the members' index in the team
     int size, index
@@ -105,7 +107,19 @@ cdef int await_board(Schedule s, Board* board) except -1:
             subject.check()
     finally:
         awaited_boards &= ~bit
+    if current_call() != NULL:
+        blame_last_to_post(current_call(), s.context.local, board)
     return 0
+
+
+cdef void blame_last_to_post(Call* call, Members members, Board* board) noexcept:
+    cdef int index, last = 1 if board.index == 0 else 0
+    if call.stretch < LONG_WAIT and not call.episode:
+        return
+    for index in range(board.size):
+        if index != board.index and posting_of(board, index).cause.time > posting_of(board, last).cause.time:
+            last = index
+    blame(call, members.peer(board.ranks[last]), &posting_of(board, last).cause, LATE_FOR_COLLECTIVE)
 
 
 cdef bint fills_without_this_cpu(Board* board, int cpu) noexcept:
@@ -153,6 +167,8 @@ cdef inline bint post_and_read(Schedule s, Board* board, Data mine, bint same_si
     elif fits and mine.size:
         memcpy(posting.payload, mine.address, mine.size)
     posting.signature, posting.size, posting.cpu = s.signature, mine.size if fits else TOO_LARGE, cpu
+    if current_call() != NULL:
+        posting.cause = own_cause(current_call())
     shared_publish(&posting.round, board.round)
     if fits and not (tuning.oversubscribed or board.in_cell):
         for line in range(lines_for(POSTING_PREFIX + mine.size)):

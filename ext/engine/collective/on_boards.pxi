@@ -144,6 +144,8 @@ cdef inline object posted_object(Board* board, int index, Pickled mine):
     if index == board.index:
         return mine.load()
     cdef size_t size = posting_of(board, index).size
-    if pickler.custom_loads is not None:
-        return pickler.custom_loads(posted_bytes(board, index)[:size])
-    return unpickle(posted_bytes(board, index), size, None)
+    cdef double start = begin_pickling()
+    value = unpickle(posted_bytes(board, index), size, None) if pickler.custom_loads is None else (
+        pickler.custom_loads(posted_bytes(board, index)[:size]))
+    note_pickling(start, size, True)
+    return value

@@ -2,6 +2,19 @@
 
 cdef uint64_t completions = 0
 cdef uint32_t background_operations = 0
+# Under --profile: how often a peer has ended a wait, and the first to do so since a thread was last idle. Later ones
+# may have been there all the time.
+cdef uint64_t endings = 0
+cdef Process first_ender
+cdef Fault first_fault
+cdef bint ender_known = False
+
+
+cdef void note_ending(Process peer, Fault fault) noexcept:
+    global endings, first_ender, first_fault, ender_known
+    endings += 1
+    if not ender_known:
+        first_ender, first_fault, ender_known = peer, fault, True
 
 
 @cython.no_gc
@@ -38,6 +51,8 @@ cdef class Operation(Task):
         global completions
         self.done = True
         completions += 1
+        if profiling and self.peer is not None:
+            note_ending(self.peer, self.fault_of_peer())
         self.leave_background()
         if self.continuation is not None:
             defer(self.continuation)
@@ -61,6 +76,9 @@ cdef class Operation(Task):
     cdef str hopeless(self, bint waiting):
         """Why this can never complete, or None. Unless `waiting`, a rank that merely finished is no reason."""
         return None
+
+    cdef Fault fault_of_peer(self) noexcept:
+        return LATE_TO_SERVE
 
     cdef bint another_thread_could_end(self) noexcept:
         return self.has_request and not self.is_collective

@@ -67,6 +67,7 @@ cdef class Process:
     cdef readonly bint gone
     cdef bint awaits_farewell
     cdef uint64_t frames_sent, frames_received
+    cdef object causes  # under --profile
     cdef dict offers  # its unmatched ones, by id
     cdef int wanted  # posted receives that name it
     cdef bint shares_memory

@@ -7,6 +7,9 @@ cdef class Receive(Operation):
     cdef uint64_t order  # of posting
     cdef Members senders
 
+    cdef Fault fault_of_peer(self) noexcept:
+        return LATE_TO_SEND
+
     cdef size_t accept(self, Header* header, size_t size) except? 0:
         """Take on a matching message, and return how many of its bytes to store."""
         self.rank = header.source

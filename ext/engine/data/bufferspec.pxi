@@ -188,6 +188,7 @@ cdef Buffer locate_items(spec, bint writable, Py_ssize_t blocks):
     if count == displacement == <PyObject*>None and data.layout.dense and blocks == 1 and (
         data.layout.size and data.size & (data.layout.size - 1) == 0 == data.layout.size & (data.layout.size - 1)
     ):
+        note_bytes(data.size, writable)
         return data  # a whole number of dense items: spare the division
     if displacement != <PyObject*>None:
         offset = data.offset_of(as_index(<object>displacement))
@@ -195,15 +196,17 @@ cdef Buffer locate_items(spec, bint writable, Py_ssize_t blocks):
     if items < 0:
         raise ValueError(f"the count is {items}")
     data.select(items * blocks, offset, data)
+    note_bytes(data.size, writable)
     return data
 
 
-cdef Buffer block_of(Buffer whole, Layout layout, Py_ssize_t count, Py_ssize_t offset):
+cdef Buffer block_of(Buffer whole, Layout layout, Py_ssize_t count, Py_ssize_t offset, bint writable):
     cdef Buffer block = Buffer.__new__(Buffer)
     block.owner = whole
     block.layout = layout
     block.select(count, offset, whole)
     block.pack()
+    note_bytes(block.size, writable)
     return block
 
 
@@ -246,7 +249,7 @@ cdef list parse_blocks(spec, bint writable, Py_ssize_t blocks):
         count = whole_number(counts[i])
         if displacements is not None:
             position = whole_number(displacements[i])
-        result.append(block_of(whole, whole.layout, count, bytes_in(position, extent)))
+        result.append(block_of(whole, whole.layout, count, bytes_in(position, extent), writable))
         position += count
     return result
 
@@ -265,7 +268,7 @@ cdef list parse_typed_blocks(spec, bint writable, Py_ssize_t blocks):
     cdef Buffer whole = Buffer.__new__(Buffer)
     whole.expose(spec[0], writable, False)
     return [
-        block_of(whole, layout_of(datatype), count, offset)
+        block_of(whole, layout_of(datatype), count, offset, writable)
         for count, offset, datatype in zip(per_rank(counts, blocks, "counts"),
                                            per_rank(displacements, blocks, "displacements"),
                                            per_rank(spec[len(spec) - 1], blocks, "datatypes"))

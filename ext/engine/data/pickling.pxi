@@ -149,7 +149,13 @@ cdef class Pickled(Data):
             self.dump(self.value)
         return 0
 
-    cdef int dump(self, obj) except -1:
+    cdef inline int dump(self, obj) except -1:
+        cdef double start = begin_pickling()
+        self.write_pickle(obj)
+        note_pickling(start, self.size, False)
+        return 0
+
+    cdef int write_pickle(self, obj) except -1:
         cdef list arrays = None
         if not pickler.is_usual:  # a program's own `loads` must see the whole object, as pickle writes it
             return self.adopt(dump_with_pickle(obj, None) if pickler.dumps_as_usual else pickler.dumps(obj))
@@ -208,9 +214,12 @@ cdef class Pickled(Data):
 
     cdef object load(self):
         """The object, as a copy of its own."""
+        cdef double start
         if not self.decoded:
+            start = begin_pickling()
             self.value = self.decode()
             self.decoded = True
+            note_pickling(start, self.size, True)
         return self.value
 
     cdef object decode(self):

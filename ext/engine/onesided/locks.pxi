@@ -37,6 +37,9 @@ cdef class LockWait(Operation):
             reason = f"rank {holder} holds it, and {members.departure(holder)}"
         return None if reason is None else f"the lock on rank {self.rank} will never be granted: {reason}"
 
+    cdef Fault fault_of_peer(self) noexcept:
+        return NO_FAULT  # the owner grants the lock, but only it knows who held it
+
     cdef int holder(self) noexcept:
         cdef uint64_t word = 0 if self.control == NULL else shared_load(&self.control.lock)
         return word - EXCLUSIVE if EXCLUSIVE <= word < EXCLUSIVE + self.context.local.size else -1
@@ -49,13 +52,17 @@ cdef class LockWait(Operation):
 cdef int await_lock(Window window, int rank, uint64_t share) except -1:
     cdef LockWait wait = LockWait.__new__(LockWait)
     cdef Waiter waiter = Waiter(now(), False, 0)
+    cdef int holder = -1
     wait.context, wait.rank, wait.peer = window, rank, window.local.peer(rank)
     wait.share, wait.control = share, window.parts[rank].control
     if wait.control != NULL:
         while not try_lock_in_turn(wait.control, share):
+            holder = wait.holder()
             if not progress():
                 pause(&waiter, wait, now() + 1e-6)  # nobody rings the doorbell for a lock
             wait.check()
+        if profiling and holder >= 0:
+            note_ending(window.local.peer(holder), LATE_TO_UNLOCK)
         return 0
     window.lock_waits.append(wait)
     try:

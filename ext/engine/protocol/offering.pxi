@@ -31,6 +31,9 @@ cdef class Send(Operation):
     cdef bint retracting
     cdef bint refused  # it stays open, because it can still be cancelled
 
+    cdef Fault fault_of_peer(self) noexcept:
+        return LATE_TO_RECEIVE
+
     cdef str hopeless(self, bint waiting):
         if self.refused and (waiting or self.peer.has_failed()):
             return (f"{self.peer} will never receive this message of {self.size} bytes with tag {self.tag}: "

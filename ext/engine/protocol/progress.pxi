@@ -82,7 +82,12 @@ cdef inline void yield_cpu() noexcept nogil:
 
 cdef int poll_once() except -1:
     """What a polling call does when it has found nothing."""
-    if not progress() and (shares_cpu() or turns % 256 == 0):
+    if progress():
+        return 0
+    cdef Call* call = current_call()
+    if call != NULL:
+        call.polled = True
+    if shares_cpu() or turns % 256 == 0:
         with nogil:
             yield_cpu()
     return 0

@@ -32,6 +32,8 @@ cdef Send start_send(Context context, uint64_t channel, Process peer, int tag, D
             progress()  # credit may be waiting
     if peer.link is None:
         connect(peer)
+    if current_call() != NULL:
+        send_cause(current_call(), peer, signature != 0)
     enter_critical()
     try:
         return transmit(context, peer, &header, data, flags, small)

@@ -63,8 +63,19 @@ cdef int sleep(epoll_event* ready, int milliseconds) noexcept nogil:
     return count
 
 
-cdef int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except -1:
+cdef inline int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except -1:
     """Wait until another turn may get somewhere, and no longer than until `limit`."""
+    cdef Call* call = current_call()
+    if call == NULL:
+        return idle(waiter, subject, limit)
+    begin_idling(call, waiter.turns != 0, subject.is_collective)
+    try:
+        return idle(waiter, subject, limit)
+    finally:
+        end_idling(call)
+
+
+cdef int idle(Waiter* waiter, Operation subject, double limit) except -1:
     global followers, watched, watcher_asleep, woken, noticed_count
     cdef int count, milliseconds = 0, i, _
     cdef epoll_event ready[MOST_EVENTS]

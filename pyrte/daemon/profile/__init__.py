@@ -1,0 +1,1 @@
+"""--profile: collecting the ranks' ledgers up the tree, and showing the result."""
