@@ -26,6 +26,7 @@ cdef enum Kind:
     FAREWELL_SEEN
     SHAPE, ACCESS, REPLY, LOCK, GRANT, UNLOCK  # of windows
     FILLER  # bytes that mean nothing; with a value, it asks for the same in return
+    CAUSE  # under --profile, why the next message is late
 
 cdef enum Outcome:
     RECEIVED
