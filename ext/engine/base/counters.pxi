@@ -3,13 +3,14 @@
 cdef struct PathCounts:
     # Records that it wrote to shared memory, and the cells that those named
     uint64_t inbox, ring, cell, multicast_cell
-    uint64_t held_cell  # as the receiver
+    uint64_t held_cell, pooled, pulled  # as the receiver
     # Messages that it sent
     uint64_t eager, offer, carried_offer, stream
     # Direct copies that it made: how it reached the memory, in which direction, and whether the peer took part
     uint64_t mapped_copy, kernel_copy, get, put, shared_copy
     uint64_t window_message  # accesses that the target had to serve
     uint64_t board  # rounds
+    uint64_t bundle, pipelined_slice, halving  # of collectives between nodes: sent or received, passed on, and rounds
     uint64_t background_turn
 
 cdef PathCounts path_counts

@@ -25,6 +25,7 @@ cdef enum Kind:
     FAREWELL  # the sender has finished, and no message follows
     FAREWELL_SEEN
     SHAPE, ACCESS, REPLY, LOCK, GRANT, UNLOCK  # of windows
+    ROOM  # about the receiver's room for unexpected messages
 
 cdef enum Outcome:
     RECEIVED
