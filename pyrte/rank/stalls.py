@@ -41,8 +41,8 @@ class Stalls:
             return
         held = engine.holds_sends()
         if held and (rank.admission is None or self._could_be_woken()):
-            # Flow control may be all that blocks this rank. No wave will find that out, so lift the limit here.
-            engine.raise_backlog_limit()
+            # Flow control may be all that blocks this rank. No wave will find that out, so ask from here.
+            engine.ask_for_room()
         elif self._could_be_woken():
             return
         elif self._wave is not None:

@@ -85,11 +85,7 @@ cdef int end_offer(Link link, reader) except -1:
         return offer.hand_to(receive)
     if finished or is_unwanted(offer.header.channel):
         return offer.decline()
-    if link.peer.offers is None:
-        link.peer.offers = {}
-    link.peer.offers[offer.region.id] = offer
-    keep_unexpected(offer)
-    return 0
+    return keep_offer(offer, offer.region.id, offer.region.flags & THROTTLED != 0)
 
 
 cdef int make_places(Receive receive, Offer offer) except -1:
@@ -176,7 +172,7 @@ cdef int on_helped(Process peer, uint64_t id, uint64_t count, Data unused) excep
 
 
 cdef int on_retract(Process peer, uint64_t id, uint64_t value, Data unused) except -1:
-    cdef Offer offer = peer.offers.pop(id, None) if peer.offers else None
+    cdef Arrival offer = peer.offers.pop(id, None) if peer.offers else None
     if offer is not None and offer.nodes[0].item != NULL:  # unless a matched probe has set it aside
         take_unexpected(offer)
         notify(peer, DONE, id, RETRACTED)

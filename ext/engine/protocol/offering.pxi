@@ -53,9 +53,8 @@ cdef class Send(Operation):
 
 
 cdef inline bint is_carried(Send send) noexcept:
-    """Whether the bytes go with the offer. A thread has only one blocking send, so those cannot pile up."""
-    return send.data.parts is None and (
-        send.size <= tuning.carried_up_to or send.flags & (THROTTLED | BLOCKING) == THROTTLED | BLOCKING)
+    """Whether the bytes go with the offer. A receiver that has no room gets no more of them than an envelope takes."""
+    return send.data.parts is None and send.size <= (MESSAGE_COST if send.flags & THROTTLED else tuning.carried_up_to)
 
 
 cdef int offer(Send send, Header* header) except -1:
@@ -105,25 +104,6 @@ cdef int turn_down(Send send) except -1:
         send.refused = True
         wake_waiters()
     return 0
-
-
-cdef list held_sends():
-    """The small sends that wait only because of the backlog limit, although the receiver has their bytes."""
-    cdef Send send
-    return [send for send in list(offered.values()) if not send.done and send.flags & THROTTLED and is_carried(send)]
-
-
-def holds_sends():
-    return bool(held_sends())
-
-
-def raise_backlog_limit():
-    """For when the limit alone keeps a job from going on."""
-    global backlog_limit
-    cdef Send send
-    for send in held_sends():
-        send.complete()
-    backlog_limit *= 4
 
 
 cdef inline bint is_on_offer(Operation operation) noexcept:
