@@ -122,6 +122,31 @@ def test_a_flood_of_small_sends_before_any_receive(lab, transport, count, size, 
     lab.run(2, "--transports", transport, lab.script(program, count, size, threads))
 
 
+@pytest.mark.parametrize("transport", ["sm", "tcp"])
+def test_many_senders_share_one_limit_on_unexpected_messages(lab, transport):
+    def program(comm, limit):
+        """Together they have many times the limit, and all of it is on offer before any is received."""
+        for size, count in ((1_000_000, 4), (60_000, 60), (3000, 400)):
+            data = bytes([comm.rank]) * size
+            comm.Barrier()
+            before = resident()
+            comm.Barrier()
+            if comm.rank:
+                requests = [comm.Isend(data, 0) for _ in range(count)]
+                comm.Send(b"", 0, 1)
+                MPI.Request.Waitall(requests)
+                continue
+            for source in range(1, comm.size):
+                comm.Recv(bytearray(), source, 1)
+            envelopes = 1500 * count * comm.size
+            assert resident() - before < 1.5 * limit + envelopes or "libasan" in os.environ.get("LD_PRELOAD", ""), size
+            for source in list(range(1, comm.size)) * count:
+                comm.Recv(received := bytearray(size), source)
+                assert received == bytes([source]) * size
+
+    lab.run(25, "--transports", transport, lab.script(program, 8 << 20), unexpected_limit=8 << 20)
+
+
 def test_a_daemon_dials_within_its_descriptors_while_ranks_compute(lab, cluster):
     def program(comm):
         time.sleep(2 * (comm.rank % 4 == 1))

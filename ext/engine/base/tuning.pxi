@@ -6,6 +6,8 @@ cdef enum:
     EAGER_LIMIT = 65 * KiB  # a send up to this size never waits for its receive: 64 KiB, and a pickle's framing
     PAST_CACHE_FROM = 12 * MiB  # a copy this large would only push everything else out of the cache
     SLICE = 128 * KiB  # what a collective on a node handles at a time: it stays in the cache
+    NETWORK_SLICE = 512 * KiB  # the same between nodes, a multiple of SLICE
+    PIPELINED_FROM = 2 * NETWORK_SLICE + 1
     MOST_RINGS = 16
     MOST_CELLS = 64  # the bits of a word
     MOST_BOARD_RANKS = 256
@@ -26,12 +28,19 @@ cdef struct Tuning:  # sizes are in bytes
     size_t multicast_from  # the readers of a broadcast share its cells
     int held_cells  # how many may stay occupied by unexpected messages
     size_t served_up_to  # a window's prompt owner serves a Put or Get sooner than the kernel copies it
+    size_t unexpected_limit  # what a rank holds of messages that no receive has matched, from all senders together
     # Collectives
     int board_after  # small collectives on one communicator
     int flat_ranks  # up to so many ranks of a node combine in one step; where they share CPUs, all do
     size_t small_collective  # up to this size, more ranks than that combine by cache, NUMA node and package
     size_t share_out_from  # per rank: each rank reduces a share of its own
     size_t copy_by_leaves_from  # in all: a root's many peers each copy their own block
+    # Collectives of several nodes
+    int direct_ranks  # up to so many ranks send their blocks straight to each other
+    int mesh_nodes  # up to so many each send a share of a large reduction to each other
+    size_t relayed_up_to  # a block of a gather or scatter goes along the tree; a KiB per rank if that is less
+    size_t routed_up_to  # a block of an all-to-all goes by way of other ranks
+    size_t tree_up_to  # in all: an allgather or a Reduce_scatter goes up the tree and down again
 
 
 cdef Tuning default_tuning(int ranks, bint oversubscribed) noexcept:
@@ -46,6 +55,8 @@ cdef Tuning default_tuning(int ranks, bint oversubscribed) noexcept:
         stream_on_node=True, shared_copy_from=64 * KiB, multicast_from=2 * KiB, held_cells=cells * 3 // 4,
         served_up_to=0 if oversubscribed else 64 * KiB, board_after=8, flat_ranks=32, small_collective=2 * KiB,
         share_out_from=32 * KiB, copy_by_leaves_from=(8 if oversubscribed else 3) * MiB,
+        unexpected_limit=256 * MiB,
+        direct_ranks=4, mesh_nodes=8, relayed_up_to=64 * KiB, routed_up_to=4 * KiB, tree_up_to=256 * KiB,
     )
 
 

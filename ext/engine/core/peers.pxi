@@ -13,6 +13,7 @@ cdef class Job:
     """One job, this rank's own or one that it has met."""
 
     cdef readonly uint32_t jobid
+    cdef size_t size  # its ranks
     cdef public object record  # what the Python runtime knows of it
     cdef readonly str ended  # None while it runs; then how it ended
     cdef readonly bint died
@@ -70,10 +71,15 @@ cdef class Process:
     cdef dict offers  # its unmatched ones, by id
     cdef int wanted  # posted receives that name it
     cdef bint shares_memory
-    cdef size_t backlog  # bytes sent eagerly that it has not yet matched
-    cdef size_t backlog_messages
-    cdef size_t credit  # bytes of its eager messages that were matched here, and not yet reported
-    cdef size_t credit_messages
+    # Flow control, in bytes. Towards it:
+    cdef size_t backlog  # sent eagerly, and not yet credited
+    cdef size_t window  # the most that the backlog may be; 0 until it is needed
+    cdef bint asked_to_widen
+    # From it:
+    cdef size_t credit, credit_step  # what this rank has yet to report, and from how much on it does
+    cdef size_t unmatched  # of its backlog, what waits here
+    cdef size_t pooled  # what waits here besides
+    cdef bint widened
 
     cdef inline bint has_failed(self) except -1:
         return self.job.died or <uint32_t>self.name in self.job.failed

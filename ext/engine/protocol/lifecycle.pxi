@@ -2,18 +2,19 @@
 
 def start(Job job, uint32_t vpid, Py_ssize_t size, allowed, double timeout, owner):
     """Become rank `vpid` of `job`. `owner` has `paths`, `stalled()`, `keeps_waiting()` and `fail()`."""
-    global my_name, my_job, allowed_transports, runtime, unusable, backlog_limit, link_timeout, tuning
+    global my_name, my_job, allowed_transports, runtime, unusable, link_timeout, tuning
     tuning = tuning_for(1, False)
     my_name = <uint64_t>job.jobid << 32 | vpid
     jobs[job.jobid] = my_job = job
     allowed_transports = frozenset(allowed)
     runtime, link_timeout = owner, timeout
-    backlog_limit = max(MiB, min(backlog_limit, <size_t>256 * MiB // size))
+    job.size = size
     open_sockets()
     unusable = None
 
 
 def add_job(Job job):
+    job.size = job.record.size
     jobs[job.jobid] = job
 
 
@@ -45,7 +46,7 @@ def finish(listeners, bint failed):
         for transport in transports:
             (<Transport>transport).finish()
         for arrival in items_in(&unexpected, True):
-            if arrival.header.channel & 3 == POINT_TO_POINT or type(arrival) is Offer:
+            if arrival.header.channel & 3 == POINT_TO_POINT or type(arrival) is not EagerArrival:
                 discard(arrival)
         for job in listeners:
             for peer in list(job.peers.values()):

@@ -12,8 +12,8 @@ cdef bint goes_eagerly(Link link, Data data, int flags) except -1:
     cdef Process peer = link.peer
     cdef Region region = new_region(0, data.size, 1)
     return (
-        data.size <= link.large_eager_limit and peer.backlog <= SMALL_BACKLOG and link.queue is None
-        and data.parts is None and not flags & (SYNCHRONOUS | RECEIVER_COPIES | SENDER_COPIES)
+        data.size <= link.large_eager_limit and peer.backlog <= SMALL_BACKLOG and fits_window(peer, data.size)
+        and link.queue is None and data.parts is None and not flags & (SYNCHRONOUS | RECEIVER_COPIES | SENDER_COPIES)
         and not link.expose(&region, data.address)  # one plain copy would beat two
         and not (peer.job.finished and <uint32_t>peer.name in peer.job.finished)  # it would drop it in silence
     )
@@ -26,12 +26,14 @@ cdef Send start_send(Context context, uint64_t channel, Process peer, int tag, D
     cdef bint small = data.size <= EAGER_LIMIT and not flags & SYNCHRONOUS
     require_running()
     if peer.backlog > SMALLEST_WINDOW and not peer.gone:
-        if flags & BLOCKING and peer.link.on_node and peer.backlog > window_for(data.size):
-            await_credit(peer, window_for(data.size), signature != 0)
-        if (is_over_backlog_limit(peer) if small else peer.backlog > SMALL_BACKLOG):
+        if flags & BLOCKING and peer.link.on_node and peer.backlog > comfortable_backlog(data.size):
+            await_credit(peer, comfortable_backlog(data.size), signature != 0)
+        if not small and peer.backlog > SMALL_BACKLOG:
             progress()  # credit may be waiting
     if peer.link is None:
         connect(peer)
+    if not fits_window(peer, data.size) and data.size <= LARGEST_EAGER and not flags & SYNCHRONOUS:
+        seek_room(peer, data.size)
     enter_critical()
     try:
         return transmit(context, peer, &header, data, flags, small)
@@ -58,7 +60,7 @@ cdef inline Send transmit(Context context, Process peer, Header* header, Data da
     link.bytes_sent += data.size
     if small and data.parts is not None:
         data = flattened(data)
-    if (is_over_backlog_limit(peer) if small else not goes_eagerly(link, data, flags)):
+    if not (fits_window(peer, data.size) if small else goes_eagerly(link, data, flags)):
         send = new_send(context, peer, header.tag, data, flags | (THROTTLED if small else 0))
         offer(send, header)
         return send
@@ -68,7 +70,6 @@ cdef inline Send transmit(Context context, Process peer, Header* header, Data da
         uncork_links()
     path_counts.eager += 1
     peer.backlog += data.size + MESSAGE_COST
-    peer.backlog_messages += 1
     cdef Frame frame = link.send(header, data.address, data)
     if frame is None:
         return None
