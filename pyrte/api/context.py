@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from pyrte._engine import Communicator, Members, Team
+    from pyrte._engine import Communicator, Members, NodeOrder, Team
 
 _LOCAL_SIDE, _PRIVATE = -10, -11  # what the ids of a communicator's hidden companions are salted with
 
@@ -67,7 +67,16 @@ class CommState(engine.Context):
         return self._hierarchy
 
     def teams(self, root: int, small: bool) -> list[Team]:
-        return self.hierarchy().teams(root, small)
+        return self.hierarchy().teams(self.rank, root, small)
+
+    def node_order(self) -> NodeOrder:
+        return self.hierarchy().node_order
+
+    def spans_nodes(self) -> bool:
+        if not self.inter:
+            return len(self.hierarchy().by_node) > 1
+        records = [job.record for job in (self.local.jobs | self.remote.jobs).values()]
+        return len({node["node"] for record in records if record is not None for node in record.nodes}) > 1
 
     def error(self, code: int, text: str) -> MPIError:
         error = MPIError(code, text)

@@ -101,19 +101,16 @@ def _color_of(place: object) -> int:
 
 
 def _agree_on_id(members: Members, *occasion: int | bytes) -> int:
-    """Collective over `members` alone: the first draws an id, and passes it down a binomial tree.
+    """Collective over `members` alone: the first draws an id, and passes it down the collectives' tree.
 
     Counting the calls instead would keep a counter for every group and tag. Calls for one occasion share a context, on
     which messages keep their order. A Bcast would not do: it numbers its calls per context, and this context is new
     for each call, so it would mistake the next call's message for this one's.
     """
-    comm = CommState(context_id(_AGREEMENT, members.names, *occasion), members).bare()
-    rank = members.rank
-    drawn = bytearray(8 if rank else os.urandom(8))
-    step = 1 << rank.bit_length()
-    if rank:
-        comm.Recv(drawn, rank - step // 2)
-    while rank + step < members.size:
-        comm.Send(drawn, rank + step)
-        step *= 2
+    state = CommState(context_id(_AGREEMENT, members.names, *occasion), members)
+    comm, drawn = state.bare(), bytearray(8 if members.rank else os.urandom(8))
+    parent, children = engine.neighbours_in_tree(state.teams(0, False))
+    comm.Recv(drawn, parent)
+    for child in children:
+        comm.Send(drawn, child)
     return int.from_bytes(drawn, "little")

@@ -1,12 +1,16 @@
 """Collectives: their results, their overlap with each other, and their errors."""
 
-import random
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from collective_checks import check_buffer_collectives, check_object_collectives, check_order_and_bits, values
+from collective_checks import (
+    check_buffer_collectives,
+    check_object_collectives,
+    check_order_and_bits,
+    mix_collectives,
+    values,
+)
 from harness import ALL_TRANSPORTS, on_ranks
 
 from pyrte import MPI
@@ -136,34 +140,6 @@ def test_non_blocking_collectives_overlap(comm):
         pass
     MPI.Request.Waitall(requests)
     assert all((result == 6).all() for result in results)
-
-
-def mix_collectives(comm, seed, turns):
-    """Ranks drift apart, so that messages come early and late, and roots run ahead."""
-    draw, own, ranks, pending = random.Random(seed), random.Random(comm.rank), np.c_[: comm.size], []
-    for turn in range(turns):
-        count, root = int(2 ** draw.uniform(0, 16)), draw.randrange(comm.size)
-        everyone = np.arange(count) * (ranks + 1) + turn
-        mine, one, many = everyone[comm.rank], np.zeros(count, int), np.zeros_like(everyone)
-        name, arguments, result, expected = draw.choice([
-            ("Bcast", [data := mine.copy(), root], data, everyone[root]),
-            ("Reduce", [mine, one, MPI.SUM, root], one, everyone.sum(0) * (comm.rank == root)),
-            ("Allreduce", [mine, one], one, everyone.sum(0)),
-            ("Allgather", [mine, many], many, everyone),
-            ("Gather", [mine, many, root], many, everyone * (comm.rank == root)),
-            ("Alltoall", [everyone + comm.rank, many], many, mine + ranks),
-            ("Reduce_scatter_block", [everyone, one], one, comm.size * mine),
-        ])  # fmt: skip
-        if own.random() < 0.03:
-            time.sleep(0.002)
-        if draw.random() < 0.3:
-            pending.append((getattr(comm, "I" + name.lower())(*arguments), result, expected, name))
-        else:
-            getattr(comm, name)(*arguments)
-            pending.append((MPI.Request(), result, expected, name))
-        while len(pending) > (3 if turn < turns - 1 else 0):
-            request, result, expected, name = pending.pop(own.randrange(len(pending)))
-            assert request.Wait() and (result == expected).all(), (seed, turn, name)
 
 
 @on_ranks(2, 3, 9)

@@ -247,7 +247,10 @@ cdef class Communicator(PointToPoint):
         cdef list outgoing = pickled_for_each(s.context.remote.size, sendobj)
         cdef list incoming = awaited_from_each(len(outgoing))
         s.open(ALLTOALL | OF_OBJECTS)
-        run_exchange(s, outgoing, incoming)
+        if all_go_by_node(s):
+            run_routed(s, outgoing, incoming)
+        else:
+            run_exchange(s, outgoing, incoming)
         s.finish()
         return loaded(incoming)
 

@@ -136,7 +136,11 @@ cdef Schedule allgather(Schedule s, sendbuf, recvbuf, int form):
     if form == REGULAR and mine.size < target.size and not s.context.inter:
         target.narrow(mine.size)  # there is room to spare, and every rank sends as much as this one
     s.open(ALLGATHER)
-    if not collect_on_board(s, found.whole, mine, 0, mine.size, target.whole):
+    if form == REGULAR and not s.context.inter and all_go_by_node(s):
+        s.size = mine.size
+    if s.size and target.size == mine.size and s.nodes().is_rank_order:  # which spares an object for each rank
+        allgather_by_node(s, mine, row_of_equal(target.whole.slice(0, target.whole.size), mine.size))
+    elif not collect_on_board(s, found.whole, mine, 0, mine.size, target.whole):
         run_allgather(s, mine, target.listed())
     target.unpack(s)
     return s.finish()
@@ -149,14 +153,23 @@ cdef Schedule alltoall(Schedule s, sendbuf, recvbuf, int form):
     cdef Data block
     cdef bint alike = form == REGULAR and target.size == source.size
     cdef Boards found = boards_for(s, source.whole.size) if alike else no_boards
+    cdef list outgoing
     s.open(ALLTOALL)
     s.exact = form == REGULAR
-    if found.whole == NULL or not collect_on_board(
+    if form == REGULAR and all_go_by_node(s) and max(source.size, target.size) <= tuning.routed_up_to:
+        s.signature, s.size = s.signature | ROUTED, source.size
+        block = snapshot(source.whole) if source is target else clear_of(source.whole, target.reach())
+        run_routed(s, row_of_equal(block, source.size), row_of_equal(target.whole, target.size))
+    elif found.whole == NULL or not collect_on_board(
         s, found.whole, source.whole if source is target else clear_of(source.whole, target.reach()),
         s.context.rank * source.size, source.size, target.whole
     ):
-        run_exchange(s, [snapshot(block) for block in target.listed()] if source is target else
-                     source.listed_clear_of(target.reach(), -1), target.listed())
+        outgoing = [snapshot(block) for block in target.listed()] if source is target else (
+            source.listed_clear_of(target.reach(), -1))
+        if form == REGULAR or is_few_in_one_segment(s.context):
+            run_exchange(s, outgoing, target.listed())
+        else:
+            run_exchange(s, without_empty(s, outgoing), without_empty(s, target.listed()))
     target.unpack(s)
     return s.finish()
 

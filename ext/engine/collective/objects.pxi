@@ -1,9 +1,5 @@
 # The collectives on objects that take more than one algorithm.
 
-cdef enum:
-    FOLLOWS = -1  # in place of the size of a pickle that is not among the joined ones
-
-
 cdef list awaited_from_each(int count):
     return [awaited() for _ in range(count)]
 
@@ -19,64 +15,72 @@ cdef list pickled_for_each(Py_ssize_t count, objects):
     return [pickled(value) for value in values]
 
 
-cdef inline bint travels_alone(Pickled block) noexcept:
-    """True of every pickle that has arrays beside it."""
-    return block.size >= SEPARATE_FROM
-
-
-cdef Pickled join_pickles(list blocks):
-    """One message with each pickle's size and bytes, or FOLLOWS."""
-    cdef Pickled block, joined = awaited()
-    cdef size_t total = 0
-    cdef int32_t size
-    for block in blocks:
-        total += sizeof(size) + (0 if travels_alone(block) else block.size)
-    joined.make_room(total)
-    cdef char* cursor = joined.address
-    for block in blocks:
-        size = <int32_t>FOLLOWS if travels_alone(block) else <int32_t>block.size
-        memcpy(cursor, &size, sizeof(size))
-        cursor += sizeof(size)
-        if size > 0:
-            memcpy(cursor, block.address, size)
-            cursor += size
-    return joined
-
-
-cdef list receive_pickles(Schedule s):
-    """What rank 0 broadcasts: the joined pickles, and then each of the others."""
-    cdef Pickled block, joined = awaited()
-    cdef list blocks = awaited_from_each(s.context.local.size)
-    cdef int32_t size
-    bcast_within(s, joined, 0)
-    cdef char* cursor = joined.address
-    for block in blocks:
-        memcpy(&size, cursor, sizeof(size))
-        cursor += sizeof(size)
-        if size == FOLLOWS:
-            bcast_within(s, block, 0)
-        else:
-            block.owner, block.address, block.size = joined, cursor, size
-            cursor += size
-    return blocks
-
-
-cdef list allgather_through_first(Schedule s, Pickled mine):
+cdef int allgather_in_bundles(Schedule s, Pickled mine, list blocks) except -1:
     """Rank 0 passes the pickles on unread: an object must be rebuilt only where it ends up."""
+    cdef Tree tree = tree_for(s, 0)
+    if s.context.rank == 0:
+        return s.then(share_pickles, (bundles_from_children(s, tree), mine, blocks))
+    cdef Pickled bundle = awaited()
+    send_up(s, tree, mine, 0, relay_limit(s))
+    bcast_within(s, bundle, 0)
+    return s.then(take_pickles, (bundle, mine, blocks))
+
+
+cdef int share_pickles(Schedule s, tuple state) except -1:
+    bundles, mine, blocks = state
+    cdef Pickled bundle = joined(bundles, mine, 0, relay_limit(s))
+    bcast_within(s, bundle, 0)
+    return take_pickles(s, (bundle, mine, blocks))
+
+
+cdef int take_pickles(Schedule s, tuple state) except -1:
+    """The small ones stay in the bundle. All ranks now know the sizes of the others, which then go as buffers do."""
+    cdef Pickled block, bundle = state[0], mine = state[1]
+    cdef list blocks = state[2], large = []
+    cdef Entry entry = before_first(bundle)
+    cdef Row row = Row.__new__(Row)
+    cdef size_t size = 0
+    row.offsets = [0]
+    while next_entry(s, bundle, &entry):  # they are in the NodeOrder
+        block = blocks[entry.source]
+        if entry.follows:
+            large.append((entry.source, size))
+            size += entry.size
+        block.owner, block.address, block.size = bundle, entry.start + sizeof(Label), entry.size
+        row.offsets.append(size)
+    if not large:
+        return 0
+    if not s.spans_nodes():  # where their arrays arrive in memory of their own, with no further copy
+        for rank, _ in large:
+            blocks[rank] = mine if rank == s.context.rank else awaited()
+            bcast_within(s, blocks[rank], rank)
+        return 0
+    row.whole = new_data(size)
+    for rank, size in large:
+        block = blocks[rank]
+        block.owner, block.address = row.whole, row.whole.address + size
+    allgather_by_node(s, flattened(mine).slice(0, mine.size) if mine.size > relay_limit(s) else nothing, row)
+    return s.then(separate_arrays_of, tuple([blocks[rank] for rank, _ in large]))
+
+
+cdef int separate_arrays_of(Schedule s, tuple blocks) except -1:
+    """Give flattened pickles their parts again. The arrays then get spare memory, which has its pages already."""
     cdef Pickled block
-    cdef int rank
-    if s.context.rank:
-        s.send(mine, 0)
-        return receive_pickles(s)
-    cdef list blocks = [mine] + awaited_from_each(s.context.local.size - 1)
-    for rank in range(1, len(blocks)):
-        s.receive(blocks[rank], rank)
-    s.wait()
-    bcast_within(s, join_pickles(blocks), 0)
+    cdef size_t start, end, size
+    cdef list parts
     for block in blocks:
-        if travels_alone(block):
-            bcast_within(s, block, 0)
-    return blocks
+        if block.size < len(PARTED_HEAD) + 8 or block.address[:len(PARTED_HEAD)] != PARTED_HEAD:
+            continue
+        memcpy(&size, block.address + len(PARTED_HEAD), 8)
+        parts, start, end = [], 0, len(PARTED_HEAD) + 8 + min(size, block.size) + len(PARTED_MIDDLE) + 9
+        while end <= block.size and block.address[end - 9] == <char>0x96:
+            memcpy(&size, block.address + end - 8, 8)
+            size = min(size, block.size - end)
+            parts += [borrow(block.address + start, end - start, block.owner), copy_of(block.address + end, size)]
+            start, end = end + size, end + size + 9
+        if block.address[start:block.size] == PARTED_TAIL:
+            block.parts = parts + [borrow(block.address + start, block.size - start, block.owner)]
+    return 0
 
 
 cdef list allgather_objects(Schedule s, obj):
@@ -89,10 +93,12 @@ cdef list allgather_objects(Schedule s, obj):
     if board != NULL and post_and_read(s, board, mine, False):
         s.finish()
         return [posted_object(board, rank, mine) for rank in range(s.context.local.size)]
+    blocks = awaited_from_each(s.context.remote.size)
     if gathers_first(s):
-        blocks = allgather_through_first(s, mine)
+        allgather_in_bundles(s, mine, blocks)
+    elif all_go_by_node(s):
+        allgather_between_groups(s, mine, blocks)
     else:
-        blocks = awaited_from_each(s.context.remote.size)
         run_exchange(s, [mine] * len(blocks), blocks)
     s.finish()
     return loaded(blocks)

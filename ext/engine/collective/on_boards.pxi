@@ -14,6 +14,14 @@ cdef class Boards:
 cdef Boards no_boards = Boards()
 
 
+cdef inline bint is_few_in_one_segment(Context context) except -1:
+    """Whether a message from each rank to each costs next to nothing. Even empty ones then show that sizes agree."""
+    if context.in_one_segment is None:
+        context.in_one_segment = not context.inter and context.local.size <= tuning.flat_ranks and all(
+            [shares_my_segment(name) for name in context.local.names])
+    return context.in_one_segment is True
+
+
 cdef Board* take_board(Schedule s, Team team) except? NULL:
     """Collective over the team. Every member comes to the same answer."""
     global boards_taken

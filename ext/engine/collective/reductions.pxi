@@ -1,25 +1,20 @@
 # The algorithms that combine. Each serves buffers and objects, blocking or not.
 # Operands are always combined in the order of their team, so every rank and every run gets the same bits.
 
-cdef enum:
-    NETWORK_SLICE = 512 * KiB
-
-
 @cython.cdivision(True)
 cdef Data team_reduce(Schedule s, Team team, Data mine, Data target):
     """Reduce to the team's leader. Returns where the partial result is: `mine`, or `target` if given."""
     cdef int64_t digit, reach = 1, radix = radix_for(team, mine, True)
-    cdef int me = (team.index - team.leader + team.size) % team.size
+    cdef int me = team.distance()
     while reach < team.size and me % (reach * radix) == 0:
         for digit in range(1, min(radix, (team.size - me + reach - 1) // reach)):
             if target is None:
                 target = mine.blank()
-            s.receive_and_combine(target, mine, team.member((me + digit * reach + team.leader) % team.size), False,
-                                  False)
+            s.receive_and_combine(target, mine, team.at_distance(me + digit * reach), False, False)
             mine = target
         reach *= radix
     if me:
-        s.send(mine, team.member((me - me % (reach * radix) + team.leader) % team.size))
+        s.send(mine, team.at_distance(me - me % (reach * radix)))
         s.wait()
     return mine
 
@@ -81,7 +76,10 @@ cdef int team_allreduce_large(Schedule s, Team team, Data mine, Data target) exc
 
 
 cdef int team_allreduce(Schedule s, Team team, Data mine, Data target) except -1:
-    if s.exact and team.size > 1 and mine.size >= tuning.share_out_from * (5 if team.size == 2 else team.size):
+    if s.exact and is_too_large_for_mesh(team):
+        if mine.size >= tuning.share_out_from * min(team.size, 16):
+            return allreduce_by_halving(s, team, mine, target)
+    elif s.exact and team.size > 1 and mine.size >= tuning.share_out_from * (5 if team.size == 2 else team.size):
         return team_allreduce_large(s, team, mine, target)
     if team.size == 2:  # swapping everything moves no more bytes, and takes one step
         s.send(mine, team.member(1 - team.index))
@@ -123,7 +121,7 @@ cdef int run_reduce(Schedule s, Data mine, Data target, int root) except -1:
 
 cdef int run_allreduce(Schedule s, Data mine, Data target) except -1:
     cdef list teams = s.ordered_teams(0, mine)
-    cdef Py_ssize_t level, below = len(teams) - (<Team>teams[len(teams) - 1]).top
+    cdef Py_ssize_t below = len(teams) - (<Team>teams[len(teams) - 1]).top
     if s.context.inter:
         mine = reduce_within(s, teams, mine, None)
         if s.context.rank == 0:
@@ -135,71 +133,57 @@ cdef int run_allreduce(Schedule s, Data mine, Data target) except -1:
         mine = reduce_within(s, teams[:below], mine, target)
     if below < len(teams):
         team_allreduce(s, teams[below], mine, target)
-    for level in range(below - 1, -1, -1):
-        team_bcast(s, teams[level], target)
+    return bcast_down(s, teams[:below], target) if below else 0
+
+
+cdef int team_reduce_scatter(Schedule s, Team team, list shares, Data result) except -1:
+    cdef size_t start = 0, size = slice_size(s, team), end = largest_of(shares)
+    while start < end or start == 0:
+        reduce_shares(s, team, shares, result, start, size)
+        s.wait()
+        start += size
     return 0
 
 
-cdef int scan_in_a_row(Schedule s, Data mine, Data target) except -1:
-    """The least work, which is what counts where ranks share CPUs."""
-    cdef int rank = s.context.rank
-    if rank:
-        s.receive_and_combine(target, mine, rank - 1, True, False)
+cdef int reduce_scatter_by_node(Schedule s, Row row, Data target) except -1:
+    """A node's first rank reduces all that its node has, gets its node's shares from the others, and deals them out."""
+    cdef NodeOrder nodes = s.nodes()
+    cdef Team team = s.node_team(), leaders = nodes.of_leaders(s.context.rank)
+    cdef int index, first = nodes.position(s.context.rank)
+    row.whole = team_reduce(s, team, row.whole, None)
+    if team.index:
+        return s.receive(target, team.member(0))
+    cdef list shares = [row.between(nodes.starts[index], nodes.starts[index + 1]) for index in range(nodes.count)]
+    cdef Data ours = (<Data>shares[leaders.index]).blank()
+    if is_too_large_for_mesh(leaders):
+        reduce_scatter_by_halving(s, leaders, row.whole, [row.offset(start) for start in nodes.starts], ours)
     else:
-        s.copy(target, mine)
-    return s.send(target, rank + 1) if rank + 1 < s.context.local.size else 0
-
-
-cdef int run_scan(Schedule s, Data mine, Data target, bint exclusive) except -1:
-    """Recursive doubling. After each round, `window` covers the ranks up to this one, as far back as `reach`."""
-    cdef int rank = s.context.rank, size = s.context.local.size
-    cdef int64_t reach = 1
-    if s.context.inter:
-        raise s.context.error(errors.ERR_COMM, "a scan needs an intracommunicator")
-    if not exclusive and s.exact and mine.size >= SMALL_BLOCK and s.everyone().oversubscribed:
-        return scan_in_a_row(s, mine, target)
-    cdef Data earlier, again, window = mine.blank() if exclusive else target
-    s.copy(window, mine)
-    while reach < size:
-        if rank + reach < size:
-            s.send(window, rank + reach)
-        if rank < reach:
-            s.wait()
-        elif not exclusive:
-            s.receive_and_combine(window, window, rank - reach, True, True)
-        else:
-            earlier = mine.blank()
-            s.receive(earlier, rank - reach)
-            s.wait()
-            if reach == 1:
-                s.copy(target, earlier)
-            else:
-                again = mine.blank()  # a user's operation may change its operands
-                s.copy(again, earlier)
-                s.combine(target, again, target)
-            s.combine(window, earlier, window)
-        reach *= 2
-    return 0
+        team_reduce_scatter(s, leaders, shares, ours)
+    for index in range(first + 1, first + team.size):
+        s.send(ours.slice(row.offset(index) - row.offset(first), row.offset(index + 1) - row.offset(index)),
+               team.member(index - first))
+    return s.copy(target, ours.slice(0, target.size))
 
 
 cdef int run_reduce_scatter(Schedule s, Data whole, list sizes, Data target, bint in_place) except -1:
-    cdef size_t size, start = 0
-    cdef list shares = []
-    cdef Data total = None
-    if s.context.inter:
+    cdef Data total
+    cdef bint by_node = not s.context.inter and s.goes_by_node(len(sizes))
+    if s.context.inter or (by_node and (whole.size <= tuning.tree_up_to or not (
+        s.operator.commutative or s.nodes().is_rank_order
+    ))):
         total = whole.blank()
         run_allreduce(s, whole, total)
-    for size in sizes:
-        shares.append((whole if total is None else total).slice(start, size))
-        start += size
-    if total is not None:
-        return s.copy(target, shares[s.context.rank])
-    cdef Team team = s.everyone()
-    cdef size_t end = largest_of(shares)
+        return s.copy(target, total.slice(sum(sizes[:s.context.rank]), target.size))
+    cdef Row row = row_of_sizes(whole, sizes)
+    if by_node and s.nodes().is_rank_order:
+        return reduce_scatter_by_node(s, row, target)
+    cdef size_t rank
+    cdef list shares = [row.between(rank, rank + 1) for rank in range(len(sizes))]
+    if by_node:
+        row = row_for(s.nodes(), shares)
+        for rank in range(len(sizes) if row.is_copy else 0):
+            s.copy(row[s.nodes().position(rank)], shares[rank])
+        return reduce_scatter_by_node(s, row, target)
     total = target.blank() if in_place else target  # the result would overwrite the first rank's share
-    start, size = 0, slice_size(s, team)
-    while start < end or start == 0:
-        reduce_shares(s, team, shares, total, start, size)
-        s.wait()
-        start += size
+    team_reduce_scatter(s, s.everyone(), shares, total)
     return s.copy(target, total)

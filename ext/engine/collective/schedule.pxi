@@ -1,37 +1,15 @@
 # A collective is straight-line code that calls send, receive, wait, copy and combine on a Schedule.
 # A blocking collective performs each step at once; a non-blocking one records them for progress to play. A
-# persistent one records them once, and each start plays them again.
+# persistent one records them once, and each start plays them again. Steps that depend on what has arrived are
+# written in a sequel, which is called when its turn comes.
 
 cdef enum Action:
-    SEND, RECEIVE, WAIT, WAIT_FOR_LATEST, COPY, COMBINE, COMBINE_REST, UNPACK, RENEW
+    SEND, RECEIVE, WAIT, WAIT_FOR_LATEST, COPY, COMBINE, COMBINE_REST, UNPACK, RENEW, SEQUEL, USE
 
 cdef enum:
     COMBINE_ON_ARRIVAL_FROM = 256
     CACHED_ROOTS = 64
     IN_RANK_ORDER = -1  # in place of a root: one team of all ranks
-
-
-@cython.final
-cdef class Team:
-    """Ranks of a communicator's own group that do one level of a collective together."""
-
-    cdef readonly object ranks  # None for all of them, in order
-    cdef int size, index, leader
-    cdef bint top  # there is no level above
-    cdef bint on_node, oversubscribed
-
-    def __init__(self, ranks, int index, int leader, bint top, bint on_node, bint oversubscribed):
-        self.ranks = None if isinstance(ranks, range) else ranks
-        self.size = len(ranks)
-        self.index, self.leader, self.top = index, leader, top
-        self.on_node, self.oversubscribed = on_node, oversubscribed
-
-    cdef inline bint is_flat(self) noexcept:
-        """Whether small parts should meet in one step. Where ranks share CPUs, each step costs a time slice."""
-        return self.oversubscribed or (self.on_node and self.size <= tuning.flat_ranks)
-
-    cdef inline int member(self, int index) except -1:
-        return index if self.ranks is None else self.ranks[index]
 
 
 @cython.no_gc
@@ -41,6 +19,17 @@ cdef class Step:
     cdef int action, rank
     cdef bint across
     cdef Data data, left, right
+
+
+ctypedef int (*SequelFunction)(Schedule s, tuple state) except -1
+
+
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class Sequel(Data):
+    cdef SequelFunction function
+    cdef tuple state  # a persistent collective calls it again, so it must leave this as it is
 
 
 @cython.no_gc
@@ -141,6 +130,28 @@ cdef class Schedule(Operation):
         """Let go of the shared cells that `data` may hold. Other schedules drop it with its steps."""
         return self.add(RENEW, data, None, None, 0, False) if self.persistent and isinstance(data, Slice) else 0
 
+    cdef int then(self, SequelFunction function, tuple state) except -1:
+        """Wait for all messages so far, and go on with the steps that `function` gives at that time."""
+        self.wait()
+        if self.steps is None:
+            return function(self, state)
+        cdef Sequel sequel = Sequel.__new__(Sequel)
+        sequel.function, sequel.state = function, state
+        return self.add(SEQUEL, sequel, None, None, 0, False)
+
+    cdef int will_read(self, list blocks) except -1:
+        """Name what only a sequel sends, so that each start of a persistent collective packs it again."""
+        for block in blocks if self.persistent else ():
+            self.add(USE, block, None, None, 0, False)
+        return 0
+
+    cdef int insert_steps(self, Sequel sequel) except -1:
+        cdef list later = self.steps[self.played + 1:]
+        del self.steps[self.played + 1:]
+        sequel.function(self, sequel.state)
+        self.steps += later
+        return 0
+
     cdef inline int add(self, int action, Data data, Data left, Data right, int rank, bint across) except -1:
         cdef Step step
         if self.steps is None:
@@ -162,6 +173,8 @@ cdef class Schedule(Operation):
         if action == RENEW:
             data.renew()
             return 0
+        if action == SEQUEL or action == USE:
+            return 0 if action == USE else self.insert_steps(<Sequel>data)
         if action == COPY:
             data.assign(left)
         data.filled(data.size)
@@ -192,7 +205,8 @@ cdef class Schedule(Operation):
                     not (<Operand>data).overwrites_sent or self.settled(WAIT))
             operation = receive = CollectiveReceive.__new__(CollectiveReceive)
             receive.aim(context, members, rank, tag, data)
-            receive.signature, receive.exact, receive.whole_size = signature, self.exact, self.size
+            receive.signature, receive.whole_size = signature, self.size
+            receive.exact = self.exact and type(data) is not Pickled
             start_receive(receive, channel)
         if self.steps is not None and not operation.done:
             operation.continuation = self
@@ -222,7 +236,9 @@ cdef class Schedule(Operation):
         if self.outstanding is not None or self.steps is not None:
             self.wait()
         if self.steps is not None:
-            if self.persistent:
+            if self.context.rehearsed is not None:
+                self.context.rehearsed.append(self)
+            elif self.persistent:
                 self.close()
             else:
                 self.run()
@@ -318,10 +334,30 @@ cdef class Schedule(Operation):
         return self.teams(IN_RANK_ORDER)[0]
 
     cdef inline list ordered_teams(self, int root, Data data):
-        """As `teams`, but one level in rank order where the operation needs that."""
+        """As `teams`, but in rank order where the operation needs that. The root is then rank 0."""
         if self.operator is None or (self.operator.commutative and self.exact):
             return self.teams(root, data)
-        return self.teams(IN_RANK_ORDER)
+        return self.teams(0 if self.spans_nodes() and self.nodes().is_rank_order else IN_RANK_ORDER)
+
+    cdef inline bint spans_nodes(self) except -1:
+        """Of an intercommunicator, both groups come to the same answer."""
+        if self.context.spread is None:
+            self.context.spread = uninterrupted(self.context.spans_nodes)
+        return self.context.spread is True
+
+    cdef inline bint goes_by_node(self, int ranks) except -1:
+        """Whether the blocks of so many ranks should be collected on their way, which takes fewer connections."""
+        return ranks > tuning.direct_ranks and self.spans_nodes()
+
+    cdef NodeOrder nodes(self):
+        if self.context.nodes is None:
+            self.context.nodes = uninterrupted(self.context.node_order)
+        return <NodeOrder>self.context.nodes
+
+    cdef Team node_team(self):
+        """The ranks of this node, led by the first."""
+        cdef Team team = self.teams(0)[0]
+        return team if team.on_node else Team([self.context.rank], 0, 0, False, True, False)
 
 
 cdef Schedule spare_schedule = None  # of the latest blocking collective: making one takes a fifth of a Barrier
@@ -344,6 +380,6 @@ cdef inline Schedule new_schedule(Context context, bint blocking):
     schedule.size, schedule.flags, schedule.operator, schedule.layout = 0, 0, None, None
     require_running()
     schedule.context = context
-    if not blocking:
+    if not blocking or context.rehearsed is not None:
         schedule.steps = []
     return schedule

@@ -13,6 +13,7 @@ cdef tuple COLLECTIVE_NAMES = (None, "Barrier", "Bcast", "Gather", "Scatter", "A
 cdef enum:
     NO_ROOT = 0x7fffff
     CONTINUED = 15 << 23  # in place of the operation, in a Slice that is not the last
+    ROUTED = 1 << 23  # in place of the operation, in an all-to-all whose blocks are small enough for that
     ANOTHER_SIZE = -2
 
 
@@ -71,6 +72,8 @@ cdef class CollectiveReceive(Receive):
                 theirs = size
             elif size != self.data.size or self.signature | CONTINUED == header.signature | CONTINUED:
                 theirs = ANOTHER_SIZE
+        if self.signature >> 27 == ALLTOALL and self.signature ^ header.signature == ROUTED:
+            own, theirs = self.whole_size or self.data.size, ANOTHER_SIZE
         self.error = errors.ERR_TRUNCATE if header.signature == self.signature else errors.ERR_OTHER
         self.reason = disagreement(self.context.rank, self.signature, own, header.source, header.signature, theirs)
         return 0

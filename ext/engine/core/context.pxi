@@ -93,7 +93,10 @@ cdef int (*on_channel_closed)(uint64_t channel) except -1  # a hook, called when
 
 
 cdef class Context:
-    """The state of a communicator. A subclass gives `teams(root, small)` and may override `error`."""
+    """The state of a communicator.
+
+    A subclass gives `teams(root, small)`, `node_order()` and `spans_nodes()`, and may override `error`.
+    """
 
     cdef readonly uint64_t id
     cdef readonly Members local, remote  # one object, except in an intercommunicator
@@ -108,6 +111,8 @@ cdef class Context:
     cdef dict teams_by_key
     cdef list last_teams
     cdef int64_t last_key
+    cdef object nodes, spread, in_one_segment  # each None until a collective has asked
+    cdef list rehearsed  # in a simulation, the collectives that wait to be played; otherwise None
     cdef object neighbours
     cdef dict partitioned  # how many such requests were made: by direction, rank and tag
     cdef object boards
