@@ -27,6 +27,7 @@ cdef enum Kind:
     SHAPE, ACCESS, REPLY, LOCK, GRANT, UNLOCK  # of windows
     FILLER  # bytes that mean nothing; with a value, it asks for the same in return
     CAUSE  # under --profile, why the next message is late
+    ROOM  # about the receiver's room for unexpected messages
 
 cdef enum Outcome:
     RECEIVED
