@@ -29,7 +29,7 @@ EXTENSIONS = [
     extension("linux"),
     extension("fileio", glob("ext/fileio/*.pxi")),
     extension("engine", glob("ext/*.h") + glob("ext/engine/**/*.pxi", recursive=True)),
-    extension("ofi"),
+    extension("ofi", glob("ext/ofi/*.pxi")),
 ]
 # Plain shared libraries, which are loaded into other programs.
 PRELOADED = [

@@ -59,6 +59,7 @@ include "engine/transport/shm/cells.pxi"
 include "engine/transport/shm/link.pxi"
 include "engine/transport/shm/mailbox.pxi"
 include "engine/transport/shm/transport.pxi"
+include "engine/transport/rdma.pxi"
 include "engine/transport/ofi.pxi"
 include "engine/transport/tcp.pxi"
 
@@ -93,6 +94,7 @@ include "engine/onesided/window.pxi"
 include "engine/onesided/locks.pxi"
 include "engine/onesided/frames.pxi"
 include "engine/onesided/epochs.pxi"
+include "engine/onesided/keys.pxi"
 include "engine/onesided/access.pxi"
 
 # What users hold

@@ -30,7 +30,7 @@ def damage(draw, data):
 
 def window_frame(draw):
     """A datatype, an access, a reply or a request for a lock, for one of this rank's windows."""
-    kind, window = draw.choice((12, 13, 13, 13, 14, 15, 16, 17)), draw.choice(WINDOWS)._state.id
+    kind, window = draw.choice((12, 13, 13, 13, 14, 15, 16, 17, 18, 19)), draw.choice(WINDOWS)._state.id
     number = lambda: draw.choice((0, 1, 1, 2, 8, 8, 16, 100, -8, 4000) if draw.random() < 0.95 else SIZES) % 2**64  # noqa: E731
     payload = draw.randbytes(draw.choice((0, 0, 8, 16, 100, 5000)))
     if kind == 12:

@@ -52,7 +52,7 @@ cdef int make_allocations_private() except -1:
     has_forked = True
     release_spares(INFINITY)
     for data in list(allocations.values()):
-        if type(data) is OwnBlock:
+        if type(data) is OwnBlock and not is_open_to_fabric(data):  # the card would stay with the old pages
             make_private(data)
     return 0
 

@@ -8,6 +8,8 @@ cdef struct PathCounts:
     uint64_t eager, offer, carried_offer, stream
     # Direct copies that it made: how it reached the memory, in which direction, and whether the peer took part
     uint64_t mapped_copy, kernel_copy, get, put, shared_copy
+    uint64_t rdma_bytes  # that its gets and puts moved over a fabric
+    uint64_t granted, revoked  # how often it opened memory to a fabric, and closed it again
     uint64_t window_message  # accesses that the target had to serve
     uint64_t write_and_flush  # those that carried their flush
     uint64_t board  # rounds

@@ -25,6 +25,7 @@ cdef struct Tuning:  # sizes are in bytes
     size_t shared_copy_from  # the sender copies half
     size_t multicast_from  # the readers of a broadcast share its cells
     int held_cells  # how many may stay occupied by unexpected messages
+    size_t rdma_from  # a fabric moves an offered message, a Put or a Get straight between the programs' memory
     bint served_on_node  # a window's prompt owner serves a Put or Get sooner than the kernel copies it
     size_t packed_up_to  # a file takes more items with gaps than this in pieces
     # Collectives
@@ -45,6 +46,7 @@ cdef Tuning default_tuning(int ranks, bint oversubscribed) noexcept:
         inbox_size=(512 if large else 2048) * KiB, cached_mappings=max(32, 4 * ranks),
         eager_up_to=(272 if large else 1088) * KiB, carried_up_to=4 * KiB, mapped_from=128 * KiB,
         stream_on_node=True, shared_copy_from=64 * KiB, multicast_from=2 * KiB, held_cells=cells * 3 // 4,
+        rdma_from=EAGER_LIMIT,
         served_on_node=not oversubscribed, board_after=8, flat_ranks=32, small_collective=2 * KiB,
         share_out_from=32 * KiB, copy_by_leaves_from=(8 if oversubscribed else 3) * MiB, packed_up_to=MiB,
     )

@@ -29,7 +29,7 @@ cdef int open_doorbell() except -1:
     return 0
 
 
-cdef void ring_doorbell(const Doorbell* bell) noexcept:
+cdef void ring_doorbell(const Doorbell* bell) noexcept nogil:
     cdef int other
     if sendto(doorbell, "", 1, MSG_DONTWAIT, <sockaddr*>bell.address, bell.size) < 0 and errno == EAGAIN:
         # Datagrams count against their sender until they are read, so hundreds of sleepers fill it.

@@ -24,7 +24,7 @@ cdef enum Kind:
     CREDIT  # this many eager messages, and bytes, have been matched
     FAREWELL  # the sender has finished, and no message follows
     FAREWELL_SEEN
-    SHAPE, ACCESS, REPLY, LOCK, GRANT, UNLOCK  # of windows
+    SHAPE, ACCESS, REPLY, LOCK, GRANT, UNLOCK, WANT_KEY, KEY  # of windows
 
 cdef enum Outcome:
     RECEIVED
