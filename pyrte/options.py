@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 
 MOST_RANKS = 4_000_000
-TRANSPORTS = ("self", "sm", "ofi", "tcp")
-USUAL_TRANSPORTS = ("self", "sm", "tcp")  # no RDMA hardware has run ofi
+TRANSPORTS = ("self", "sm", "ofi", "verbs", "tcp")
+USUAL_TRANSPORTS = ("self", "sm", "verbs", "tcp")  # verbs is ofi with that provider alone, where a node has a card
 
 
 def parse_count(text: str) -> int:
@@ -57,7 +57,7 @@ def _transports(text: str) -> list[str]:
     names = _names(text.lower().removeprefix("^"))
     if not names or not set(names) <= set(TRANSPORTS):
         raise ValueError(f"some of {','.join(TRANSPORTS)}, or ^ and those to leave out")
-    chosen = set(USUAL_TRANSPORTS) - set(names) if text.startswith("^") else names
+    chosen = set(USUAL_TRANSPORTS) - {*names, "verbs" * ("ofi" in names)} if text.startswith("^") else names
     return [name for name in TRANSPORTS if name in chosen or name == "self"]
 
 

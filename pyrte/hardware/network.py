@@ -42,7 +42,7 @@ def same_subnet(address: str, other: str, prefix: int) -> bool:
     return family_of(address) == family_of(other) and not (_bits(address) ^ _bits(other)) >> (width - prefix)
 
 
-def _selects(wanted: str, address: Address) -> bool:
+def selects(wanted: str, address: Address) -> bool:
     if "/" not in wanted:
         return wanted in address[:2]
     import ipaddress
@@ -68,9 +68,9 @@ def local_addresses(wanted: list[str] | None = None) -> list[Address]:
             found.append((interface, address, int.from_bytes(netmask, "big").bit_count(), _speed_class(interface)))
     names = [name.removeprefix("^") for name in wanted or ()]
     excluding = not wanted or wanted[0].startswith("^")
-    chosen = [address for address in found if any(_selects(name, address) for name in names) != excluding]
+    chosen = [address for address in found if any(selects(name, address) for name in names) != excluding]
     # A job that chooses the loopback interface, or a host that has no other, needs no address for other nodes.
-    alone = not found if excluding else "lo" in names or any(_selects(n, own) for n in names for own in loopbacks)
+    alone = not found if excluding else "lo" in names or any(selects(n, own) for n in names for own in loopbacks)
     if wanted and not chosen and not alone:
         has = ", ".join(f"{interface} ({address}/{prefix})" for interface, address, prefix, _ in found) or "none"
         raise PyrteError(

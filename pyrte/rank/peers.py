@@ -37,6 +37,7 @@ def meet(wire: JobWire) -> None:
         try:
             (memory, departures), fds = rank.daemon.call_with_fds(requests.meet(rank.map.jobid, rank.vpid, wire))
             rank.use_shared_memory(job, memory, fds)
+            rank.paths.fabric.meet(job)
             engine.ranks_departed(job, departures)
         except BaseException:
             engine.end_job(job, "could not be reached", True)

@@ -48,6 +48,11 @@ def get_ofi_address(jobid: int, vpid: int) -> Call[OfiAddress | str]:
     """Waits for that rank's `put_ofi_address`."""
 
 
+@message
+def report_fabric(text: str) -> Call[None]:
+    """Says why a rank goes on without the fabric. The user is shown the first such report."""
+
+
 # MPI libraries
 @message
 def get_pmix_data(jobid: int, start: int, vpid: int) -> Call[bytes]:
@@ -133,7 +138,7 @@ def stacks() -> Call[str]:
 
 
 # The requests that the gateway takes from outside the job.
-PUBLIC = (is_alive, get_process, shared_memory, rendezvous, stacks)
+PUBLIC = (is_alive, get_process, get_ofi_address, shared_memory, rendezvous, stacks)
 
 
 @message
