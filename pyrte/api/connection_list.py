@@ -46,7 +46,7 @@ def paths_to(number: int, job: engine.Job, vpid: int) -> list[Connection]:
         )
 
     if why is not None or not nearby:
-        why = "; ".join(filter(None, (why, rank.paths.why_not_ofi(job)))) or None
+        why = "; ".join(filter(None, (why, rank.paths.fabric.failure))) or None
 
     def entry(
         transport: str, interface: str, state: str, messages: int = 0, size: int = 0, reason: str | None = why
@@ -78,8 +78,8 @@ def paths_to(number: int, job: engine.Job, vpid: int) -> list[Connection]:
         return sorted(found.values(), key=lambda entry: (entry.transport, entry.interface or ""))
     if name == rank.name or (nearby and why is None):
         return [entry("self" if name == rank.name else "sm", "", "predicted")]
-    if rank.paths.ofi_endpoint is not None and job.related:
-        return [entry("ofi", rank.paths.ofi_endpoint.domain_name, "predicted")]
+    if (card := rank.paths.fabric.card_for(job)) is not None:
+        return [entry("ofi", card, "predicted")]
     if "tcp" not in rank.options.transports:
         return [entry("tcp", "", "failed", reason="tcp is left out by --transports")]
     return [entry("tcp", interface, "predicted") for interface in _predicted_interfaces(node)]

@@ -86,6 +86,7 @@ def describe(options: Options) -> str:
             "ofi": providers
             if isinstance(providers, str)
             else f"{', '.join(providers)}. {fabrics.advice(providers)}".strip(". "),
+            "verbs": fabrics.describe_devices(),
             "tcp": "available",
         },
         "Slurm": {

@@ -91,7 +91,8 @@ def report(job: JobMap, reported: dict[int, list[PathReport]], options: Options,
     ]
     silent = [vpid for vpid in range(job.size) if vpid not in reported]
     closing = _closing(entries, silent)
-    if "ofi" not in options.transports and len(job.nodes) > 1 and (advice := fabrics.advice(fabrics.providers())):
+    unused = not any(entry.path.startswith("ofi") for entry in entries) and "ofi" not in options.transports
+    if unused and len(job.nodes) > 1 and (advice := fabrics.advice(fabrics.providers())):
         closing.insert(-1, advice)
     shown = (_lines(entries) if len(entries) <= MOST_LINES else _summary(job, entries)) + closing
     text = "".join(f"{line}\n" for line in shown) if options.show_connections else ""

@@ -6,6 +6,7 @@ from pyrte import error_classes
 from pyrte.daemon.services import Reply
 from pyrte.wire import in_tree, requests
 from pyrte.wire.protocol import Generic, T
+from pyrte.wire.tree import ROOT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -78,7 +79,8 @@ class Store(Generic[T]):
 
 class Modex:
     def __init__(self, node: Node, jobs: JobTable) -> None:
-        self._tree, self._jobs = node.tree, jobs
+        self._node, self._tree, self._jobs = node, node.tree, jobs
+        self._fabric_reported = False
         self._values: Store[bytes] = Store(node, jobs)  # the program's
         self._processes: Store[tuple[int, int]] = Store(node, jobs)
         self._ofi_addresses: Store[OfiAddress | str] = Store(node, jobs)
@@ -89,6 +91,7 @@ class Modex:
         node.services.on(requests.get_process)(self._get_process)
         node.services.on(requests.put_ofi_address)(self._put_ofi_address)
         node.services.on(requests.get_ofi_address)(self._get_ofi_address)
+        node.services.on(requests.report_fabric)(self._report_fabric)
         node.messages.on(in_tree.fence_entered)(self._fence_entered)
         node.messages.on(in_tree.fence_complete)(self._fence_complete)
         jobs.on_rank_joined.append(self._rank_joined)
@@ -109,6 +112,15 @@ class Modex:
 
     def _get_ofi_address(self, reply: Reply[OfiAddress | str], jobid: int, vpid: int) -> None:
         self._ofi_addresses.get(reply, requests.get_ofi_address(jobid, vpid), jobid, vpid)
+
+    def _report_fabric(self, reply: Reply[None], text: str) -> None:
+        first, self._fabric_reported = not self._fabric_reported, True
+        if first and self._node.index != ROOT:
+            self._node.services.ask(ROOT, requests.report_fabric(text), reply)
+            return
+        if first:
+            self._node.console.say(f"pyrte: {text}\n")
+        reply(None)
 
     def _put(self, reply: Reply[None], jobid: int, vpid: int, key: str, value: bytes) -> None:
         self._values.put(jobid, vpid, key, value)

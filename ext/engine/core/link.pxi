@@ -39,6 +39,7 @@ cdef class Link:
     cdef Process peer
     cdef bint on_node  # its peer answers within microseconds
     cdef bint carries_bulk
+    cdef bint needs_keys  # it reaches the memory that its peer has granted
     cdef bint emits  # `write` can take unwritten data
     cdef size_t large_eager_limit  # a message up to this size goes eagerly too, while the backlog is small
     cdef list queue
@@ -80,6 +81,10 @@ cdef class Link:
     cdef bint expose(self, Region* region, char* address) noexcept:
         """Fill in the key for this rank's memory. True if the peer can then reach it without any overhead."""
         return False
+
+    cdef Spans grant(self, Spans local, bint writable):
+        """Open this rank's memory until `revoke`, and describe it with its keys. None if that is not done."""
+        return None
 
     cdef bint can_reach(self, Spans remote) noexcept:
         """Whether `get` and `put` work on that memory of the peer's."""

@@ -57,7 +57,6 @@ cdef uint32_t turns = 0  # of progress
 cdef PyObject* pollers[8]  # those that are in use, which can be asked without the GIL
 cdef int poller_count = 0
 cdef int blind_spots = 0  # how many things are awaited that only `poll` or `flush` can notice
-cdef int longest_sleep = 200  # in milliseconds
 cdef uint64_t unpublished = 0
 cdef uint64_t* awaited_offers = &unpublished  # where peers can see the latest offer that this rank is waiting for
 

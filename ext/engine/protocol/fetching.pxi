@@ -31,6 +31,11 @@ cdef class Fetch(Transfer):
                      f"cannot read the message in the memory of {self.receive.peer}: {strerror(error).decode()}")
         return notify(self.receive.peer, DONE, self.offer, UNREADABLE)
 
+    cdef int declined(self) except -1:
+        cdef uint64_t offer = self.offer
+        self.offer = 0
+        return 0 if self.receive.done else notify(self.receive.peer, ACCEPT, offer, 0, self.local)
+
     cdef int abandon(self, int error, str reason) except -1:
         fetching.pop(self.local.region.id, None)
         self.receive.fail(error, reason)
@@ -108,7 +113,7 @@ cdef int make_places(Receive receive, Offer offer) except -1:
 
 cdef bint streams_faster(Link link, Offer offer) noexcept:
     """Whether two copies through the cache, one by each side, beat one by the kernel. The sender must be waiting."""
-    if offer.remote.mapped or offer.region.flags & (RECEIVER_COPIES | SENDER_COPIES):
+    if offer.remote.mapped or not link.on_node or offer.region.flags & (RECEIVER_COPIES | SENDER_COPIES):
         return False
     return tuning.stream_on_node and (offer.region.flags & BLOCKING or link.peer_waits_for(offer.region.id))
 
@@ -137,7 +142,7 @@ cdef int start_fetch(Offer offer, Receive receive) except -1:
     if flags & PACKED_ON_THE_WAY or not link.can_reach(offer.remote) or streams_faster(link, offer):
         return notify(peer, ACCEPT, offer.region.id, 0, fetch.local)
     fetch.offer = offer.region.id
-    if flags & SENDER_COPIES and flags & BLOCKING:
+    if flags & SENDER_COPIES and flags & BLOCKING and link.on_node:
         return notify(peer, HELP, fetch.offer, 0, fetch.local)
     # If this rank has something on offer too, the sender probably has a copy of its own to make.
     if fetch.size >= tuning.shared_copy_from and not tuning.oversubscribed and not offered:
@@ -185,7 +190,7 @@ cdef int on_retract(Process peer, uint64_t id, uint64_t value, Data unused) exce
 
 def no_peer_is_writing():
     """Whether no sender could be putting bytes into this rank's memory."""
-    return not any([(<Fetch>fetch).offer for fetch in fetching.values()])
+    return not pieces_in_flight and not any([(<Fetch>fetch).offer for fetch in fetching.values()])
 
 
 frame_handlers[<int>OFFER] = FrameHandler(LARGEST_REGION, begin_offer, end_offer, NULL)

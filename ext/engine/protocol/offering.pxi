@@ -28,6 +28,7 @@ cdef class Send(Operation):
 
     cdef int flags
     cdef uint64_t id  # once it is offered
+    cdef Spans granted  # while it is on offer, if the link had to open its memory
     cdef bint retracting
     cdef bint refused  # it stays open, because it can still be cancelled
 
@@ -76,6 +77,9 @@ cdef int offer(Send send, Header* header) except -1:
     else:
         path_counts.offer += 1
         description = exposed_spans(link, send.data, send.size, send.id)
+        if send.size >= tuning.rdma_from and not send.data.unwritten:
+            send.granted = link.grant(<Spans>description, False)
+            description = description if send.granted is None else send.granted
     (<Region*>description.address).flags = send.flags | (PACKED_ON_THE_WAY if send.data.unwritten else 0)
     header.kind_and_size = <uint32_t>OFFER << 24 | description.size
     link.send(header, description.address, description)
@@ -91,6 +95,8 @@ cdef Spans exposed_spans(Link link, Data data, size_t size, uint64_t id):
 
 cdef inline int close_offer(Send send) except -1:
     del offered[send.id]
+    if send.granted is not None:
+        send.granted.revoke()
     send.peer.job.offers -= 1
     return 0
 

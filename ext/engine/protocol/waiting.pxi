@@ -4,6 +4,7 @@ cdef enum:
     SPINS_WITH_GIL = 128  # a few microseconds: a quick reply does not pay for the GIL
     SKIPPING_TURNS = 1000  # in which a collective leaves early messages where they are
     SKIPPING_YIELDS = 16
+    LONGEST_SLEEP = 200  # in milliseconds
 
 cdef double SPIN_SECONDS = 2e-3
 cdef double YIELD_EVERY = 20e-6
@@ -95,7 +96,7 @@ cdef int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except 
         subject.give_up_if_hopeless(True)
         if time - waiter.since > STALL_SECONDS:
             stalled(waiter, subject)
-        milliseconds = <int>min(longest_sleep, 10 if blocked else longest_sleep, (limit - time) * 1e3 + 1)
+        milliseconds = <int>min(10 if blocked else LONGEST_SLEEP, (limit - time) * 1e3 + 1)
     if changes != known or noticed_count:
         return 0
 
