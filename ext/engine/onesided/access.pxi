@@ -86,7 +86,9 @@ cdef Access access_remotely(Window window, Target target, Layout layout, int kin
     operand.write_out()
     enter_critical()
     try:
-        if not (direct and transfer_directly(link, access, target.offset, operand, kind == PUT)):
+        if link.needs_keys and layout.dense and kind <= GET and target.size >= tuning.rdma_from:
+            transfer_with_key(access, layout, target.offset, target.count, operand)
+        elif not (direct and transfer_directly(link, access, target.offset, operand, kind == PUT)):
             if not plain:
                 send_shape(link, window, layout, target.offset, target.count)
             send_in_frames(access, kind, op, layout, target.offset if plain else -1, operand)

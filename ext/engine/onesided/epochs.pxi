@@ -32,7 +32,12 @@ cdef inline int unlock_part(Window window, int rank) except -1:
     part.locked, part.share = False, 0
     if part.control == NULL:
         part.writes, part.flushes_each = 0, not share and part.writes == 1  # a lock takes a frame to release anyway
-        ask_to_confirm(window, rank, share)
+        try:
+            if share and part.bypassed:  # the frame that releases the lock must not overtake it
+                part.bypassed = False
+                await_accesses(window, rank)
+        finally:
+            ask_to_confirm(window, rank, share)
         return await_accesses(window, rank)
     try:
         return flush(window, rank, True)

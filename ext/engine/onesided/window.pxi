@@ -29,6 +29,7 @@ cdef struct WindowPart:  # what this rank has made of that
     bint started, locked  # the access epochs
     double busy_until  # its owner was slow to answer, and is taken to be computing until then
     uint64_t share  # what this rank has added to the lock
+    bint bypassed  # since the latest unlock, an access may have gone past the frames
     uint64_t writes  # by message, since the latest flush
     bint flushes_each  # that flush followed a single write, so the next write will probably be flushed at once too
 
@@ -51,6 +52,9 @@ cdef class Window(Context):
     cdef set locked  # the ranks whose locks Lock_all has taken
     cdef dict pending  # rank -> its accesses that may not be complete
     cdef set unconfirmed  # ranks that were sent a write since they last answered
+    cdef dict opened  # this rank's memory -> its Spans with a key, or None if it cannot have one
+    cdef dict keys  # rank -> the same of its part
+    cdef dict questions  # number -> the transfer that waits for a key
     cdef list lock_queue, lock_waits  # others' requests for this rank's lock, and this rank's for theirs
     cdef str refusal  # an error that a target has reported, until a synchronisation raises it
     cdef Operation service  # keeps progress going, if others reach this rank's part by messages
@@ -66,6 +70,7 @@ cdef class Window(Context):
             raise MemoryError
         self.memory, self.regions, self.mappings = memory, [] if dynamic else None, [control]
         self.locked, self.pending, self.unconfirmed, self.lock_queue, self.lock_waits = set(), {}, set(), [], []
+        self.opened, self.keys, self.questions = {}, {}, {}
         cdef WindowPart* own = &self.parts[self.rank]
         own.known, own.mapped, own.memory, own.control = True, True, memory.address, <Control*>control.address
         windows[self.id] = self
@@ -75,6 +80,14 @@ cdef class Window(Context):
         windows.pop(self.id, None)
         if self.service is not None:
             self.service.complete()
+        for memory in list(self.opened or ()):
+            self.revoke(memory)
+
+    cdef int revoke(self, Data memory) except -1:
+        cdef Spans opened = self.opened.pop(memory, None)
+        if opened is not None:
+            opened.revoke()
+        return 0
 
     cdef inline PartInfo* info(self, int rank) noexcept:
         return <PartInfo*>self.infos.address + rank
@@ -130,7 +143,8 @@ cdef class Window(Context):
         cdef Py_ssize_t index = self.regions_up_to(data.address) - 1
         if index < 0 or (<Data>self.regions[index]).address != data.address:
             raise self.error(errors.ERR_RMA_ATTACH, "this memory is not attached to the window")
-        del self.regions[index]
+        data = self.regions.pop(index)
+        self.revoke(data)
 
     cdef Data memory_around(self, Span span):
         """This rank's memory that holds all of the span, or None."""
