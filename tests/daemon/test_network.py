@@ -121,6 +121,14 @@ def test_ofi_hides_tcp(lab, cluster):
     ] * 2 + [["ofi", "eth0", "used"]] * 3
 
 
+@pytest.mark.parametrize(("left_out", "taken"), [("eth0", "eth1"), ("eth1", "eth0")])
+def test_ofi_keeps_off_an_interface_that_is_left_out(lab, cluster, left_out, taken):
+    words = ["--transports", "ofi", "--interfaces", f"^{left_out}", exchange]
+    with second_network(cluster):
+        job = cluster.srun(lab, "-N2 --mpi=pmi2", *words, env={"FI_TCP_IFACE": None})
+        assert paths_to_the_last_rank(job) == [("ofi", taken, "used")]
+
+
 def test_tcp_takes_over_from_ofi_with_nothing_lost(lab, cluster):
     def program(comm):
         requests = [comm.isend(bytes(number * 3000), 1 - comm.rank) for number in range(50)]
@@ -131,6 +139,7 @@ def test_tcp_takes_over_from_ofi_with_nothing_lost(lab, cluster):
     with second_network(cluster, working=False):
         report = cluster.srun(lab, "-N2", *words, env={"FI_TCP_IFACE": "eth1"}).succeed().stderr
     assert "rank 1 on n2 via ofi eth1 (failed)" in report and "rank 1 on n2 via tcp eth0 (used" in report
+    assert report.count("goes on over TCP") == 1
     assert (
         "ofi failed: fi_getinfo" in cluster.srun(lab, "-N2", *words, env={"FI_PROVIDER": "nonesuch"}).succeed().stderr
     )

@@ -76,7 +76,7 @@ def run_epoch(comm, window, kind, accesses):
     comm.Barrier()
 
 
-@on_ranks(1, 2, 4, 9, transports=("sm", "tcp"))
+@on_ranks(1, 2, 4, 9, transports=ALL_TRANSPORTS)
 def test_random_programs_match_a_model(comm):
     """All ranks draw the same program. In each epoch, each origin has a zone of its own in every part."""
     zone = 41_000
