@@ -18,6 +18,8 @@ ROOT = Path(__file__).resolve().parents[1]
 PYRTE = [sys.executable, "-m", "pyrte"]
 HAS_OFI = importlib.util.find_spec("pyrte._ofi") is not None
 LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
+ON_SOFT_ROCE = "TEST_ON_SOFT_ROCE" in os.environ  # in the virtual machine of on_soft_roce.sh
+PATIENCE = 10 if ON_SOFT_ROCE else 1  # what time limits are multiplied by
 MARK = "TEST_OF_PYRTE"  # in the environment of everything that a test starts
 
 
@@ -71,16 +73,16 @@ def source_of(function, *arguments):
 
 
 def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * PATIENCE
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        assert time.monotonic() < deadline, f"still not so after {seconds * PATIENCE} s"
         time.sleep(0.01)
     return result
 
 
 class Process(subprocess.Popen):
     def result(self, timeout=60, input=None):
-        out, err = self.communicate(input, timeout)
+        out, err = self.communicate(input, timeout * PATIENCE)
         return subprocess.CompletedProcess(self.args, self.returncode, out, err)
 
     def succeed(self, timeout=60, input=None):
@@ -112,7 +114,10 @@ class Lab:
             MARK: str(folder),
             "OPENBLAS_NUM_THREADS": "1",
         }
-        self.environment |= {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+        if ON_SOFT_ROCE:
+            self.environment |= {"FI_PROVIDER": "verbs", "PYRTE_NODE_TIMEOUT": "3000"}
+        else:
+            self.environment |= {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
         self._started = []
         self._scripts = 0
 
@@ -185,6 +190,7 @@ def on_ranks(*counts, transports=("sm",), **tuning):
         def test(lab, ranks, transport, assumed):
             lab.run(ranks, "--transports", transport, function, **assumed, **tuning)
 
+        test.program, test.counts, test.transports, test.tuning = function, counts, transports, tuning
         return test
 
     return decorate

@@ -55,8 +55,8 @@ def test_the_path_of_each_size(comm):
     assert both["mapped_copy"] and not (both["kernel_copy"] or both["stream"] or both["eager"])
 
 
-@on_ranks(2, transports=("tcp", "ofi"))
-def test_a_network_streams_large_messages(comm):
+@on_ranks(2, transports=("tcp",))
+def test_tcp_streams_large_messages(comm):
     sender, receiver = pass_on(comm, 5_000_000)
     assert sender["offer"] == sender["stream"] == 1 and not (receiver["get"] or sender["inbox"] or sender["ring"])
 
