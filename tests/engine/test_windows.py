@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ALL_TRANSPORTS, eventually, on_ranks
+from harness import ALL_TRANSPORTS, PATIENCE, eventually, on_ranks
 from paths_taken import paths_taken
 
 from pyrte import MPI
@@ -179,7 +179,7 @@ def test_a_passive_target_need_not_call_mpi(comm):
         window, own, displacement = make_window(comm, flavour, 500_000)
         for turn, activity in enumerate([lambda: sum(range(10_000)), lambda: time.sleep(0.05)]):
             comm.Barrier()
-            done, deadline = Path(f"{flavour}-{turn}"), time.monotonic() + 20
+            done, deadline = Path(f"{flavour}-{turn}"), time.monotonic() + 20 * PATIENCE
             if comm.rank == 0:
                 window.Lock(1)
                 window.Put(np.arange(499_999), 1, displacement(1, 1))

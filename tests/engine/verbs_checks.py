@@ -21,6 +21,13 @@ from pyrte._engine import count_paths
 AS_ANY_USER = ["setpriv", "--bounding-set", "-ipc_lock", "--inh-caps", "-ipc_lock"]  # root may pin any amount
 BETWEEN_NODES = ["-n", 2, "--transports", "^sm"]
 NO_VARIABLES = {"FI_PROVIDER": None}
+# The first two take minutes under emulation, and the others count on something happening within a second.
+LEFT_OUT = (
+    "test_a_flood_is_held_back",
+    "test_a_datatype_may_span_attached_regions_until_one_is_detached",
+    "test_a_blocked_rank_sleeps_and_lets_other_threads_run",
+    "test_an_interrupted_lock_is_not_left_held",
+)
 
 
 def run_programs(comm, modules):
@@ -28,7 +35,8 @@ def run_programs(comm, modules):
     for module in modules:
         before = count_paths()
         for name, test in vars(importlib.import_module(module)).items():
-            if comm.size in getattr(test, "counts", ()) and {"ofi", "tcp"} & {*test.transports} and not test.tuning:
+            fits = comm.size in getattr(test, "counts", ()) and {"ofi", "tcp"} & {*test.transports} and not test.tuning
+            if fits and name not in LEFT_OUT:
                 start = MPI.Wtime()
                 test.program(comm.Dup())
                 comm.Barrier()
