@@ -41,7 +41,7 @@ EXTENSIONS = [
     extension("linux"),
     extension("fileio", glob("ext/fileio/*.pxi")),
     extension("engine", glob("ext/*.h") + glob("ext/engine/**/*.pxi", recursive=True)),
-    extension("ofi"),
+    extension("ofi", glob("ext/ofi/*.pxi")),
     extension("library_watch"),
     preloaded("open_mpi_hook", "-init=at_load"),
     preloaded("accept_guard"),

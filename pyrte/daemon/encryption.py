@@ -15,12 +15,13 @@ if TYPE_CHECKING:
 def require_encryption(options: Options) -> None:
     """Take ofi out of the job's transports, and stop the job if this host could only send in the clear."""
     why = "--encrypt always" if options.encrypt == "always" else "no scheduler gave its hosts"
-    if "ofi" in options.transports and "tcp" not in options.transports:
+    allowed = [name for name in options.transports if name not in ("ofi", "verbs")]
+    if len(allowed) < len(options.transports) and "tcp" not in allowed:
         raise PyrteError(
             f"this job is encrypted ({why}), and ofi cannot be. Add tcp to --transports; "
             "or if you trust the network, use --encrypt never"
         )
-    options.transports = [name for name in options.transports if name != "ofi"]
+    options.transports = allowed
     try:
         prepare_tls()
     except PyrteError as error:
