@@ -1,7 +1,7 @@
 # Registering the program's memory, and reading or writing a peer's.
 #
-# The side that starts a copy registers through the provider's cache, and tells nobody the key. The side whose memory is
-# reached must hand its key out, so its registration has to end with the grant, and cover no byte more.
+# The side that starts a copy may register through the provider's cache, and tells nobody the key. The side whose memory
+# is reached must hand its key out, so its registration has to end with the grant, and cover no byte more.
 
 cdef enum:
     LARGEST_COPY = 64 << 20  # the next piece is registered while this one moves

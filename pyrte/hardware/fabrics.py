@@ -97,9 +97,11 @@ def _settings(peers: int, largest_send: int, fork_is_safe: bool) -> dict[str, st
         "FI_OFI_RXM_MSG_TX_SIZE": "32",
         "FI_UNIVERSE_SIZE": str(max(peers, 32)),
         "FI_OFI_RXM_BUFFER_SIZE": str(largest_send),  # so that each goes in one piece
+        # The cache of verbs leaves all that it holds readable and writable by whoever guesses a key, of any user.
+        "FI_MR_CACHE_MAX_COUNT": "0",
     }
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    if limit != resource.RLIM_INFINITY:  # what the cache keeps pinned must leave room for the messages on offer
+    if limit != resource.RLIM_INFINITY:  # a cache that the user turns on must leave room for the messages on offer
         settings["FI_MR_CACHE_MAX_SIZE"] = str(max(limit // 4, 1))
     if not fork_is_safe:  # keeps the providers' own buffers out of a child
         settings["RDMAV_FORK_SAFE"] = "1"

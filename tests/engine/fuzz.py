@@ -46,6 +46,9 @@ def window_frame(draw):
 def frame(draw, ids):
     if draw.random() < 0.5:
         return window_frame(draw)
+    if draw.random() < 0.05:  # FILLER, CAUSE or ROOM
+        payload = draw.randbytes(draw.choice((0, 0, 32)))
+        return struct.pack("<QQII", draw.randrange(4), 0, draw.randrange(20, 23) << 24 | len(payload), 0) + payload
     kind, value = draw.randrange(1, 13), draw.choice((0, 0, 0, 1, 5000, *SIZES))
     payload = draw.randbytes(draw.choice(SIZES[:6]))
     if kind in (2, 4, 5):  # a description of memory

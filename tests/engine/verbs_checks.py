@@ -83,21 +83,22 @@ def test_verbs_is_chosen_unless_it_is_left_out(lab, words, path):
     assert (result.stdout, result.stderr) == (f"{path}\n", "")
 
 
-def test_keys_end_with_their_message_and_the_reader_uses_the_cache(lab):
-    def program(comm):
+@pytest.mark.parametrize("cached", [False, True])
+def test_keys_end_with_their_message_and_only_a_wanted_cache_keeps_memory_open(lab, cached):
+    def program(comm, cached):
         comm.Barrier()
         before, memory = pinned(), bytearray(4 * SIZE)
         for seed in range(3):
             read_by_rdma(comm, memory, seed)
-            assert (pinned() - before) // SIZE == 4 * comm.rank
+            assert (pinned() - before) // SIZE == 4 * comm.rank * cached
 
-        # The cache has all of rank 1's buffer, but an offer of a part opens just that part.
+        # A cache has all of rank 1's buffer, but an offer of a part opens just that part.
         if comm.rank:
             request = comm.Isend(memoryview(memory)[:SIZE], 0)
-            assert (pinned() - before) // SIZE == 5
+            assert (pinned() - before) // SIZE == 1 + 4 * cached
         comm.Barrier()
         request.Wait() if comm.rank else comm.Recv(bytearray(SIZE), 1)
-        assert comm.rank == 0 or (pinned() - before) // SIZE == 4
+        assert comm.rank == 0 or (pinned() - before) // SIZE == 4 * cached
 
         # Memory that cannot be written cannot be registered by this provider.
         Path(f"file{comm.rank}").write_bytes(pattern(5))
@@ -105,7 +106,8 @@ def test_keys_end_with_their_message_and_the_reader_uses_the_cache(lab):
             comm.Sendrecv(constant, 1 - comm.rank, 0, memory)
         assert memory[:SIZE] == pattern(5)
 
-    lab.pyrte(*BETWEEN_NODES, program, env=NO_VARIABLES).succeed()
+    variables = NO_VARIABLES | {"FI_MR_CACHE_MAX_COUNT": "100" if cached else None}
+    lab.pyrte(*BETWEEN_NODES, lab.script(program, cached), env=variables).succeed()
 
 
 def test_what_ulimit_does_not_let_a_rank_pin_is_copied(lab):

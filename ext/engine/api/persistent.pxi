@@ -28,6 +28,7 @@ cdef Prequest persistent(Context context, spec, int rank, int tag, int mode):
 @cython.internal
 cdef class PersistentCollective(Persistent):
     cdef Schedule plan
+    cdef Schedule latest  # the next start uses it again, unless something still holds it
     cdef list inputs  # all the Data of its steps, each after what it is made from
 
     cdef int note_input(self, data, set seen) except -1:
@@ -42,13 +43,17 @@ cdef class PersistentCollective(Persistent):
         return 0
 
     cdef Operation start(self):
-        cdef Schedule plan = self.plan, s = Schedule.__new__(Schedule)
+        cdef Schedule plan = self.plan, s = self.latest
         require_running()
         for data in self.inputs:
             (<Data>data).renew()
-        s.context, s.tag, s.signature, s.size, s.exact = plan.context, plan.tag, plan.signature, plan.size, plan.exact
-        s.flags, s.operator, s.layout, s.steps = plan.flags, plan.operator, plan.layout, plan.steps[:]
-        s.persistent = s.is_collective = True
+        self.latest = None
+        if s is None or references(<PyObject*>s) > 1 or s.error:
+            s = Schedule.__new__(Schedule)
+            s.context, s.tag, s.signature, s.size = plan.context, plan.tag, plan.signature, plan.size
+            s.exact, s.operator, s.layout = plan.exact, plan.operator, plan.layout
+            s.persistent = s.is_collective = True
+        self.latest, s.steps, s.played, s.done, s.flags = s, plan.steps, 0, False, plan.flags
         s.run()
         return s
 

@@ -11,6 +11,8 @@ cdef enum:
     CACHED_ROOTS = 64
     IN_RANK_ORDER = -1  # in place of a root: one team of all ranks
 
+cdef list NO_STEPS = []
+
 
 @cython.no_gc
 @cython.final
@@ -147,7 +149,7 @@ cdef class Schedule(Operation):
 
     cdef int insert_steps(self, Sequel sequel) except -1:
         cdef list later = self.steps[self.played + 1:]
-        del self.steps[self.played + 1:]
+        self.steps = self.steps[:self.played + 1]  # a persistent collective plays the old list again
         sequel.function(self, sequel.state)
         self.steps += later
         return 0
@@ -273,14 +275,15 @@ cdef class Schedule(Operation):
                                  next_step.across)
                 elif not self.settled(next_step.action):
                     return 0
-                self.steps[self.played] = None  # its memory is free for the next
+                if not self.persistent:
+                    self.steps[self.played] = None  # its memory is free for the next
                 self.played += 1
         except BaseException as error:  # it belongs to whoever waits for this request
             self.error, self.raised = errors.ERR_OTHER, error
         finally:
             self.playing = False
         self.close()
-        self.steps.clear()
+        self.steps = NO_STEPS
         self.complete()
         return 0
 
