@@ -12,6 +12,7 @@ cdef double STALL_SECONDS = 1
 cdef uint64_t stalls = 0
 cdef uint64_t interrupted_stall = 0
 cdef object interruption = None
+cdef object wait_observer = None
 
 cdef struct Waiter:
     double since  # the last progress; 0 before the first pause
@@ -93,6 +94,8 @@ cdef int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except 
         raise interruption()
     if time - waiter.since > SPIN_SECONDS or watched:
         subject.give_up_if_hopeless(True)
+        if wait_observer is not None:
+            uninterrupted(wait_observer, subject.describe())
         if time - waiter.since > STALL_SECONDS:
             stalled(waiter, subject)
         milliseconds = <int>min(longest_sleep, 10 if blocked else longest_sleep, (limit - time) * 1e3 + 1)
@@ -142,6 +145,12 @@ cdef int stalled(Waiter* waiter, Operation subject) except -1:
         waiter.stall = stalls = stalls + 1
     uninterrupted(runtime.stalled, subject.describe(), waiter.stall)
     return 0
+
+
+def observe_waits(observer):
+    """Have each call that is about to sleep tell `observer` what it waits for, until this is called with None."""
+    global wait_observer
+    wait_observer = observer
 
 
 def interrupt_wait(uint64_t stall, make_error):
