@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 from pyrte import home
@@ -39,6 +40,10 @@ class OwnedFiles:
             "started": time.time(),
             "contact": self._contact,
         }
+        if "SLURM_JOB_ID" in os.environ:
+            from pyrte.slurm import visits
+
+            record["slurm"] = visits.this_job()
         try:
             path = f"{home.folder('jobs')}/{job.uid}.json"
             home.claim(path, json.dumps(record).encode())

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pyrte.daemon.node import Node
     from pyrte.daemon.ranks import JobTable
     from pyrte.daemon.root import Root
+    from pyrte.daemon.streams import Streams
     from pyrte.wire.loop import Timer
 
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -30,8 +31,8 @@ LAST_PACKETS = 0.05  # time for the packets to leave before this process stops
 class Signals:
     """Every daemon's part."""
 
-    def __init__(self, node: Node, jobs: JobTable) -> None:
-        self._node, self._jobs = node, jobs
+    def __init__(self, node: Node, jobs: JobTable, streams: Streams) -> None:
+        self._node, self._jobs, self._streams = node, jobs, streams
         self._stop: Timer | None = None  # from SIGTSTP to SIGCONT
         node.messages.on(in_tree.signal_ranks)(self._deliver)
         node.messages.on(in_tree.list_running)(self._list_running)
@@ -42,6 +43,7 @@ class Signals:
         actions: dict[int, Callable[[int], None]] = dict.fromkeys(JOB_SIGNALS if mode != ALONE else (), self.caught)
         if mode == LAUNCHED:
             actions |= {signal.SIGTSTP: self._suspend, signal.SIGCONT: self._resume}
+            actions[signal.SIGWINCH] = lambda _: self._streams.follow_size()
         for number, action in actions.items():
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 loop.on_signal(number, action)
@@ -64,6 +66,7 @@ class Signals:
     def _suspend(self, _: int) -> None:
         """Ctrl-Z stops the whole job through the root. `scontrol suspend` tells each of its nodes."""
         if self._stop is None:
+            self._streams.note_suspension(True)
             self._tell_neighbours(True)
             self._spread(signal.SIGSTOP)
             self._stop = self._node.loop.after(LAST_PACKETS, lambda: os.kill(os.getpid(), signal.SIGSTOP))
@@ -74,6 +77,7 @@ class Signals:
             self._stop = None
             self._tell_neighbours(False)
             self._spread(signal.SIGCONT)
+        self._streams.note_suspension(False)
 
     def _tell_neighbours(self, suspended: bool) -> None:
         if self._node.mesh is not None and self._node.index != ROOT:  # the root always counts as perhaps suspended

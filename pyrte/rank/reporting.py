@@ -8,6 +8,7 @@ from _weakrefset import WeakSet  # weakref's own; the rest of that module would 
 from sys import _getframe
 
 from pyrte import _engine as engine
+from pyrte.compat.import_hooks import when_imported
 from pyrte.version import PACKAGE
 
 TYPE_CHECKING = False
@@ -47,6 +48,11 @@ def without_our_frames(error: BaseException) -> BaseException:
         for entry in reversed(kept):
             entry.tb_next, link.__traceback__ = link.__traceback__, entry
     return error
+
+
+def hide_frames_from_pytest() -> None:
+    """It leaves out the frames of a module that has this mark, except under --full-trace."""
+    when_imported("pytest", lambda _: when_imported("pyrte.", lambda ours: setattr(ours, "__tracebackhide__", True)))
 
 
 def _traceback_of(error: BaseException) -> str:

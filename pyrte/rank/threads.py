@@ -1,7 +1,8 @@
-"""Whether another thread could still end a wait that no other rank can."""
+"""A rank's other threads: how many its libraries start, and whether one could end a wait that no rank can."""
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from _thread import get_ident
@@ -13,6 +14,15 @@ if TYPE_CHECKING:
 
 RECENT = 0.5  # a waiting thread asks at least every 0.2 s
 SETTLED = 1.0  # a thread that has just been woken looks blocked until it gets the GIL
+
+
+def limit_pools(oversubscribed: bool) -> None:
+    """Call before the program's libraries are loaded: each would start a thread per CPU, in every rank.
+
+    OpenBLAS, MKL and BLIS heed OpenMP's variable unless their own is set, so any of the user's settings wins.
+    """
+    if oversubscribed:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def _waits_for_another_thread(frame: FrameType) -> bool:

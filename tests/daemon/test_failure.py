@@ -2,11 +2,15 @@
 
 import contextlib
 import ctypes
+import json
 import os
+import re
+import shlex
 import signal
 import sys
 import threading
 import time
+from functools import partial
 
 import pytest
 import soak
@@ -169,6 +173,81 @@ def test_timeout_shows_equal_stacks_once(lab):
     assert "rank 0:\n" in result.stderr and "ranks 1-3:\n" in result.stderr
     assert result.stderr.count("in stuck") == 2 and result.stderr.count("in hold_the_gil") == 1
     assert "/pyrte/" not in result.stderr
+    assert "  ranks 1-3: receiving from rank 0 with any tag, at " in result.stderr
+
+
+def stacks_of(start, name, *expected):
+    """A rank that has said it is ready may not have reached its call yet."""
+
+    def shown():
+        text = start(*PYRTE, "--stacks", name).succeed().stdout
+        return all(part in text for part in expected) and text
+
+    return eventually(shown, 60)
+
+
+def test_stacks_say_what_each_rank_waits_for(lab):
+    def program(comm):
+        print("ready")
+        if comm.rank == 0:
+            while True:  # none of these waits is long
+                time.sleep(0.3)
+                comm.send(None, 4)
+        elif comm.rank == 3:
+            threading.Thread(target=lambda: comm.ssend(None, 0, 8)).start()
+            comm.Barrier()
+        while True:
+            comm.recv(source=0, tag=MPI.ANY_TAG if comm.rank == 4 else comm.rank)
+
+    script = lab.script(program).rename(lab.folder / "größe.py")
+    job = lab.pyrte("-n", 5, script)
+    assert [job.line() for _ in range(5)] == ["ready"] * 5
+    (row,) = eventually(lambda: lab.pyrte("--ps").succeed().stdout.splitlines()[1:])
+    waits = [f"  rank {rank}: receiving from rank 0 with tag {rank}, at {script}:" for rank in (1, 2)]
+    waits += ["  rank 4: receiving from rank 0 with any tag", "to rank 0 with tag 8", "arrier"]
+    stacks = stacks_of(lab.start, row.split()[0], "ranks 1-2,4:\n", *waits)
+    assert "  rank 0: " not in stacks
+
+
+@pytest.mark.parametrize("how", ["srun -n2", "sbatch --wait -Q -n2 --array=7 -o /dev/null"])
+def test_ps_and_stacks_of_a_one_node_job_from_the_login_node(lab, cluster, how):
+    def start(*words):
+        return cluster.start(lab, *words)
+
+    def rows():
+        return start(*PYRTE, "--ps").succeed().stdout.splitlines()[1:]
+
+    command = [*PYRTE, str(lab.script(stuck))]
+    job = start(*how.split(), "-N1", *(command if "srun" in how else ["--wrap", shlex.join(command)]))
+    (row,) = eventually(rows, 60)
+    slurm_id = cluster.shell("login", "squeue -h -t R -o %i").strip()
+    assert row.split()[4] == slurm_id and "(" not in row
+    stacks_of(start, slurm_id, "in hold_the_gil", "rank 1: receiving from rank 0 with any tag")
+    (record,) = (lab.folder / "home/jobs").iterdir()
+    content = record.read_text()
+    assert json.loads(content)["contact"]["port"] == 0
+
+    cluster.shell("login", f"scancel {slurm_id}")
+    job.result()
+    eventually(lambda: not cluster.shell("login", "squeue -h"), 60)
+    record.touch(0o600)  # as SIGKILL leaves it
+    record.write_text(content.replace('"cluster": "', '"cluster": "another'))
+    assert "may have been killed" in rows()[0]
+    record.write_text(content)
+    assert rows() == [] and not record.exists()
+
+
+@pytest.mark.parametrize("first", ["", "from mpi4py import MPI; "])
+def test_pytest_shows_no_frames_of_pyrte(lab, first):
+    (lab.folder / "test_it.py").write_text(
+        "from mpi4py import MPI\n"
+        "def test_engine(): MPI.COMM_WORLD.send(1, dest=99)\n"
+        "def test_api(): MPI.File.Open(MPI.COMM_WORLD, 'missing')\n"
+    )
+    code = first + "import pytest; pytest.main(['--tb=short'])"
+    start = partial(lab.pyrte, "-n", 1, "-c", env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert re.findall(r"^(\S+):\d+: in", start(code).succeed().stdout, re.M) == ["test_it.py"] * 2
+    assert ".pxi" in start(code.replace("--tb=short", "--full-trace")).succeed().stdout
 
 
 def test_ps_and_stacks(lab):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import shutil
 import signal
 import subprocess
@@ -10,7 +9,7 @@ import sys
 import time
 
 import pytest
-from harness import PYRTE, ROOT, eventually
+from harness import PYRTE, ROOT, eventually, require
 
 import pyrte
 from pyrte import MPI
@@ -114,6 +113,21 @@ def test_default_binding_shares_the_cpus_out(lab):
     assert len(masks()) in (1, len(cpus))  # one per core, which may have both as its threads
 
 
+@pytest.mark.parametrize("way", [("-c",), ("--preload", "numpy", "-c"), (sys.executable, "-c")])
+def test_thread_pools_are_small_where_ranks_outnumber_cpus(lab, way):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    require(len(cpus) == 2, "needs two CPUs")
+    code = "import numpy, threadpoolctl; print(threadpoolctl.threadpool_info()[0]['num_threads'])"
+
+    def threads(*words, **variables):
+        env = {"OPENBLAS_NUM_THREADS": None, "OMP_NUM_THREADS": None} | variables
+        job = lab.start("taskset", "-c", f"{cpus[0]},{cpus[1]}", *PYRTE, "-n", *words, *way, code, env=env)
+        return set(job.succeed().stdout.split())
+
+    assert threads(3) == {"1"}
+    assert threads(1) == threads(3, OPENBLAS_NUM_THREADS="2") == threads(3, "-x", "OMP_NUM_THREADS=2") == {"2"}
+
+
 def test_lines_stay_whole(lab):
     def program(comm):
         for number in range(30):
@@ -142,39 +156,6 @@ def test_stdin_goes_to_rank_zero(lab):
         "0 500000",
         "1 0",
     ]
-
-
-def test_pdb_and_ctrl_c_on_a_terminal(lab):
-    def program(comm):
-        secret = 6 * 7
-        if comm.rank == 0:
-            breakpoint()
-        try:
-            comm.Barrier()
-            print("waiting", secret)
-            comm.recv()
-        finally:
-            print("tidied")
-
-    ours, theirs = pty.openpty()
-    job = lab.start("setsid", "-c", "-w", *PYRTE, "-n", 2, program, stdin=theirs, stdout=theirs, stderr=theirs)
-    os.close(theirs)
-    seen = b""
-
-    def expect(text, count=1):
-        nonlocal seen
-        while seen.count(text) < count:
-            seen += os.read(ours, 4096)
-
-    for prompt, answer in ((b"(Pdb) ", b"p secret + 1\n"), (b"43", b"c\n")):
-        expect(prompt)
-        os.write(ours, answer)
-    expect(b"waiting 42", 2)
-    os.write(ours, b"\x03")
-    expect(b"tidied")
-    os.write(ours, b"\x03")  # pdb took the first for itself on rank 0
-    assert job.wait(20) == 130
-    os.close(ours)
 
 
 def test_head_ends_the_job(lab):

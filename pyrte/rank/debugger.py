@@ -1,0 +1,153 @@
+"""pdb in a rank: whenever it stops, it waits for its turn at the launcher's terminal.
+
+The class itself is adapted, so this holds for breakpoint(), pdb.set_trace(), post mortems and pytest's debugger alike.
+pdb, with readline, does the line editing, on a pseudo-terminal that takes the place of the standard streams meanwhile.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import signal
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+from pyrte.rank import joining, reporting
+from pyrte.ticket import Ticket
+from pyrte.wire import channel as channels
+from pyrte.wire import terminal
+from pyrte.wire.protocol import Handlers, Malformed
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import ModuleType
+
+    from pyrte.wire.protocol import Fds
+    from pyrte.wire.records import ToDebugger
+
+
+_streams_lock = threading.Lock()  # threads share the standard streams, so they stop one at a time
+
+
+def _renew_lock() -> None:
+    global _streams_lock
+    _streams_lock = threading.Lock()
+
+
+class Stop(ExitStack):
+    """From where a debugger stops until the program goes on."""
+
+    def __init__(self, debugger: Any, ticket: Ticket) -> None:
+        super().__init__()
+        self._debugger, self._ticket = debugger, ticket
+        self._has_asked = False
+
+    def ask_for_terminal(self) -> None:
+        if self._has_asked:
+            return
+        self._has_asked, ticket = True, self._ticket
+        self.enter_context(_streams_lock)
+        try:
+            source = os.fstat((sys.stdin if self._debugger.use_rawinput else self._debugger.stdin).fileno())
+            channel = channels.connect(ticket.socket)
+        except (AttributeError, OSError, ValueError):  # its commands come from no file, or the job is over
+            return
+        self.callback(channel.close)
+        reporting.flush()
+        inode = None if os.path.samestat(source, os.stat(os.devnull)) else source.st_ino
+        channel.send(terminal.debugger_stopped(ticket.jobid, ticket.vpid, inode))
+        answers: Handlers[ToDebugger] = Handlers()
+        answers.on(terminal.use_terminal)(lambda label, fds: self._use_terminal(channel, label, fds))
+        answers.on(terminal.no_terminal)(self._use_own_input)
+        with suppress(Malformed):  # the job is ending, or is not this process's
+            answers.dispatch(next(channel.receive(wait=True)))
+
+    def _replace(self, owner: object, name: str, value: object) -> None:
+        """Until the program goes on. pytest's `continue` puts streams of its own in place, and those must stay."""
+        old = getattr(owner, name)
+        setattr(owner, name, value)
+        self.callback(lambda: getattr(owner, name) is value and setattr(owner, name, old))
+
+    def _use_own_input(self, label: str, advice: str) -> None:
+        if not advice:
+            return
+        debugger = self._debugger
+
+        def end_of_input(_: str) -> None:
+            reporting.flush()
+            place = f"{debugger.curframe.f_code.co_filename}:{debugger.curframe.f_lineno}"
+            joining.stop_job(
+                self._ticket,
+                f"stopped in the debugger at {place}, and has no input. {advice}. "
+                "PYTHONBREAKPOINT=0 turns breakpoint() off.",
+            )
+
+        # srun passes on only whole lines.
+        ending = "\n" * ("SLURM_STEP_ID" in os.environ and not os.isatty(1))
+        self._replace(debugger, "prompt", f"[{label}] {debugger.prompt}{ending}")
+        if not os.isatty(0):
+            self._replace(debugger, "do_EOF", end_of_input)
+
+    def _use_terminal(self, channel: channels.Channel, label: str, fds: Fds) -> None:
+        debugger, (own,) = self._debugger, fds
+        self.callback(self._resume, channel)
+        self.callback(os.close, own)
+        for fd, name in enumerate(("stdin", "stdout", "stderr")):
+            self.callback(_put_back, os.dup(fd), fd, own)
+            os.dup2(own, fd)
+            stream = open(fd, "w" if fd else "r", buffering=1, errors="backslashreplace", closefd=False)
+            self._replace(sys, name, stream)
+            if hasattr(debugger, name):
+                self._replace(debugger, name, stream)
+            self.callback(stream.flush)
+        self.callback(reporting.flush)
+        self._replace(debugger, "prompt", f"[{label}] {debugger.prompt}")
+        debugger.nosigint = True  # once the program goes on, Ctrl-C is for the whole job
+        signal.raise_signal(signal.SIGWINCH)  # has readline ask for the size
+
+    def _resume(self, channel: channels.Channel) -> None:
+        debugger = self._debugger
+        continues = debugger.stoplineno == -1 and debugger.stopframe is debugger.botframe
+        channel.send(terminal.debugger_resumes(not (continues or debugger.quitting)))
+        next(channel.receive(wait=True))
+
+
+def _put_back(saved: int, fd: int, terminal_fd: int) -> None:
+    if os.path.sameopenfile(fd, terminal_fd):
+        os.dup2(saved, fd)
+    os.close(saved)
+
+
+def adapt(pdb: ModuleType) -> None:
+    if not hasattr(getattr(pdb, "Pdb", None), "_cmdloop"):  # a module of the program's own has that name
+        return
+    os.register_at_fork(after_in_child=_renew_lock)
+    thread = threading.local()
+    interaction = pdb.Pdb.interaction
+
+    @functools.wraps(interaction)
+    def stop(debugger: Any, *arguments: object, **named: object) -> object:
+        ticket = Ticket.inherited()
+        if ticket is None or getattr(thread, "stop", None) is not None:  # pdb's `debug` stays within the turn
+            return interaction(debugger, *arguments, **named)
+        try:
+            with Stop(debugger, ticket) as thread.stop:
+                return interaction(debugger, *arguments, **named)
+        finally:
+            thread.stop = None
+
+    def at_terminal(method: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(method)
+        def call(*arguments: object, **named: object) -> object:
+            if getattr(thread, "stop", None) is not None:
+                thread.stop.ask_for_terminal()
+            return method(*arguments, **named)
+
+        return call
+
+    # Only before the first output, and not when the stop begins: pytest gives the standard streams back in between.
+    pdb.Pdb.interaction = stop
+    pdb.Pdb.print_stack_entry = at_terminal(pdb.Pdb.print_stack_entry)
+    pdb.Pdb._cmdloop = at_terminal(pdb.Pdb._cmdloop)
