@@ -14,6 +14,15 @@ def lab(tmp_path):
     lab.close()
 
 
+@pytest.fixture
+def terminal(lab):
+    from terminals import Terminal
+
+    terminal = Terminal(lab)
+    yield terminal
+    terminal.close()
+
+
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """n1 and n2 are on switch leaf0, n3 and n4 on leaf1. The CUs cross the switches: n1 and n3 are in cu0."""

@@ -12,6 +12,7 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
 from pyrte import ticket
+from pyrte.compat import import_hooks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ def install() -> None:
     if not any(isinstance(finder, Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, Finder())
         export()
+        import_hooks.when_imported("pdb", _adapt_debugger)
 
 
 def install_at_start_up() -> None:
@@ -96,6 +98,12 @@ def install_at_start_up() -> None:
     own = ticket.Ticket.inherited()
     if own is not None and own.is_for_this_process and own.state != ticket.TAKEN:
         libraries.offer(own.socket, own.jobid, own.vpid)
+
+
+def _adapt_debugger(pdb: ModuleType) -> None:
+    from pyrte.rank import debugger
+
+    debugger.adapt(pdb)
 
 
 def _needs_handles(why: str) -> None:

@@ -8,7 +8,7 @@ import resource
 from pyrte._cpuset import CpuSet
 from pyrte.daemon.library_sockets import LibrarySocket
 from pyrte.jobmap import to_runs
-from pyrte.wire import from_rank, in_tree, to_rank, with_nursery
+from pyrte.wire import from_rank, in_tree, terminal, to_rank, with_nursery
 from pyrte.wire.channel import ServedChannel, accept, closed, pid_of_other_end
 from pyrte.wire.protocol import Fds, HandlersWithSender, Malformed
 from pyrte.wire.tree import EVERYONE
@@ -56,6 +56,13 @@ class Admission:
 
     def absent_tasks(self) -> list[int]:
         return [vpid for vpid in self._expected_tasks if vpid not in self.tasks]
+
+    def on_debugger(self, admit: Callable[[Rank, ServedChannel, int | None], None]) -> None:
+        def stopped(channel: ServedChannel, jobid: int, vpid: int, input_inode: int | None) -> None:
+            if (rank := self._rank_for(channel, jobid, vpid)) is not None:
+                admit(rank, channel, input_inode)
+
+        self._greetings.on(terminal.debugger_stopped)(stopped)
 
     def close(self) -> None:
         self._node.loop.forget(self._listener.fileno())

@@ -18,13 +18,14 @@ from pyrte.daemon.setup import LAUNCHED, STEP
 from pyrte.daemon.signals import Interruptions, Signals
 from pyrte.daemon.streams import Streams
 from pyrte.errors import PyrteError
-from pyrte.wire import in_tree, requests
+from pyrte.wire import in_tree, requests, terminal
 from pyrte.wire.tree import EVERYONE, ROOT, depth_of, parent_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import _socket
 
+    from pyrte.daemon.debuggers import Debuggers
     from pyrte.daemon.late_parts import LateParts
     from pyrte.daemon.libraries import Libraries
     from pyrte.daemon.ranks import LocalJob
@@ -41,14 +42,17 @@ class Daemon:
         load_more = self._load_all_parts
         node = Node(setup.mode, setup.options, setup.index, len(setup.hosts), setup.topology_query, load_more)
         jobs = JobTable(node, load_more)
+        self._streams = Streams(node, jobs)
         exits = Exits(node, jobs)
-        nurseries = Nurseries(node, jobs, exits, Streams(node), nursery, setup.socket_name)
+        nurseries = Nurseries(node, jobs, exits, self._streams, nursery, setup.socket_name)
         self._node, self._jobs, self._exits = node, jobs, exits
         self._admission = Admission(
             node, jobs, exits, nurseries, listener, setup.tasks, lambda *said: self._load_libraries().serve(*said)
         )
         self._control = JobControl(node, jobs, self._admission, nurseries)
-        self._signals = Signals(node, jobs)
+        self._signals = Signals(node, jobs, self._streams)
+        self._debuggers: Debuggers | None = None
+        self._admission.on_debugger(lambda *stop: self._load_debuggers().admit(*stop))
         self._root = Root(node, setup.command) if setup.index == ROOT else None
         if self._root is not None:
             Planner(node, self._root, setup)
@@ -56,6 +60,7 @@ class Daemon:
         else:
             node.services.leave_to(ROOT, requests.spawn)
         node.services.on(requests.topology)(lambda reply: reply(node.topology.masks))
+        node.messages.on(terminal.turn_wanted)(lambda *wish: self._load_debuggers().turns.wanted(*wish))
         node.messages.on(in_tree.shut_down)(self._shut_down)
         jobs.on_job_added.append(self._job_added)
         # Deeper daemons give up first, so that their report arrives before the root's own.
@@ -67,6 +72,13 @@ class Daemon:
 
             self._late_parts = LateParts(self._node, self._jobs)
         return self._late_parts
+
+    def _load_debuggers(self) -> Debuggers:
+        if self._debuggers is None:
+            from pyrte.daemon.debuggers import Debuggers
+
+            self._debuggers = Debuggers(self._node, self._streams)
+        return self._debuggers
 
     def _load_libraries(self) -> Libraries:
         if self._libraries is None:

@@ -53,6 +53,7 @@ class Nurseries:
             "oversubscribed": job.segment.description["oversubscribed"],
             "program": job.details["programs"][rank.program] if job.details["programs"] else None,
             "pipes": [0] * (launched and reads_stdin and node.index != ROOT) + [1, 2] * piped,
+            "terminal": self._streams.terminal_for(rank) if launched and piped else None,
             "reads_stdin": reads_stdin,
             "own_group": launched,  # Slurm tracks and signals a task by its process group
         }

@@ -80,13 +80,10 @@ class Nursery:
 
     def _fork(self, order: StartOrder) -> None:
         name = order["jobid"], order["vpid"]
-        pipes: dict[int, tuple[int, int]] = {}  # standard stream -> (the rank's end, the daemon's)
         parent = os.getpid()
         try:
             self._prepare(order)
-            for stream in order["pipes"]:
-                reader, writer = os.pipe()
-                pipes[stream] = (writer, reader) if stream else (reader, writer)
+            pipes = _open_streams(order)
             sys.stdout.flush()
             signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # until the child has its own handlers
             pid = os.fork()
@@ -152,6 +149,25 @@ def _signal_group(group: int, number: int) -> bool:
     return True
 
 
+def _open_streams(order: StartOrder) -> dict[int, tuple[int, int]]:
+    """By standard stream: the rank's end, and the daemon's. Where 1 and 2 share a terminal, 2 is left out."""
+    pipes, streams = {}, order["pipes"]
+    if (terminal := order["terminal"]) is not None:
+        from pyrte.daemon import pseudo_terminals
+
+        try:
+            master, slave = pseudo_terminals.open_pair(terminal["size"])
+        except OSError:  # the node has none left, and pipes lose only the colours
+            order["terminal"] = None
+        else:
+            pipes[terminal["streams"][0]] = slave, master
+            streams = [stream for stream in streams if stream not in terminal["streams"]]
+    for stream in streams:
+        reader, writer = os.pipe()
+        pipes[stream] = (writer, reader) if stream else (reader, writer)
+    return pipes
+
+
 def _become_rank(order: StartOrder, pipes: dict[int, tuple[int, int]], parent: int) -> None:
     die_with_parent(signal.SIGKILL)
     if os.getppid() != parent:
@@ -160,6 +176,9 @@ def _become_rank(order: StartOrder, pipes: dict[int, tuple[int, int]], parent: i
         os.dup2(ours, stream)
         os.close(ours)
         os.close(theirs)
+    if (terminal := order["terminal"]) is not None:
+        os.dup2(terminal["streams"][0], terminal["streams"][-1])
+        os.environ.update(terminal["environment"])
     if not order["reads_stdin"]:
         null = os.open(os.devnull, os.O_RDONLY)
         os.dup2(null, 0)

@@ -93,6 +93,7 @@ class Planner:
         job = JobMap(jobid, new_token(), self._family, [self._nodes[index] for index in ranks], list(ranks.values()))
         self._root.add(job)
         details: JobDetails = {
+            "terminal": self._node.console.describe_terminal(),
             "secret": self._secret,
             "programs": programs,
             "parent": parent,

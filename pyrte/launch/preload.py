@@ -8,6 +8,7 @@ import sys
 
 from pyrte._cpuset import CpuSet
 from pyrte.errors import PyrteError
+from pyrte.rank import threads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Preload:
         inherited = os.sched_getaffinity(0)
         if order["program"] is not None:
             os.environ.update(order["program"]["environment"])
+        threads.limit_pools(order["oversubscribed"])
         # A BLAS library counts the CPUs when it is loaded, and each rank will have only its share.
         os.sched_setaffinity(0, CpuSet.from_mask(order["cpus"]))
         try:

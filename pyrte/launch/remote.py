@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from pyrte.wire.records import RemoteOrders
 
 DAEMON = [sys.executable, "-c", DAEMON_CODE, PACKAGE_PARENT]
-FORWARDED = ("PYTHON", "PYRTE_", "OMPI_MCA_")  # over ssh, besides -x; srun forwards everything
+# Over ssh, besides -x; srun forwards everything. Without the user's numbers of threads, a node might choose its own.
+FORWARDED = ("PYTHON", "PYRTE_", "OMPI_MCA_", *(f"{pool}_NUM_THREADS" for pool in ("OMP", "OPENBLAS", "MKL", "BLIS")))
 
 
 def prepare(setup: Setup, hosts: list[Host], allocated: bool) -> None:

@@ -13,7 +13,7 @@ from importlib.machinery import SourceFileLoader
 from pyrte import compat
 from pyrte.compat import libraries, restart
 from pyrte.options import Options, Program
-from pyrte.rank import joining, reporting, runtime
+from pyrte.rank import joining, reporting, runtime, threads
 from pyrte.ticket import ENGINE, OPEN, Ticket, reserve_for, set_tripwire
 from pyrte.wire import from_rank
 
@@ -34,6 +34,7 @@ def become_rank(order: StartOrder, program: Program, options: Options) -> NoRetu
     ticket.export(OPEN)
     if order["oversubscribed"]:  # Intel MPI learns that only from its own launcher, and would spin
         os.environ.setdefault("I_MPI_THREAD_YIELD", "2")
+    threads.limit_pools(order["oversubscribed"])
     if options.engine != "auto":
         os.environ[ENGINE] = options.engine
     if ticket.size > 1 and options.engine != "library":

@@ -15,7 +15,7 @@ from pyrte.errors import PyrteError
 from pyrte.jobmap import JobMap
 from pyrte.names import new_jobid, new_token
 from pyrte.options import Options
-from pyrte.rank import joining, reporting, shutdown, threads
+from pyrte.rank import joining, reporting, shutdown, threads, waits
 from pyrte.rank.daemon_link import DaemonLink
 from pyrte.rank.ending import Ending
 from pyrte.rank.paths import Paths
@@ -56,6 +56,7 @@ def current() -> Runtime:
             joining.stop_job(Ticket.inherited(), f"cannot start MPI: {error}")
         options = Options.from_environment()
         runtime = Runtime(joining.find_job(options), options)
+    reporting.hide_frames_from_pytest()
     if joining.Forked.this_process() is None:
         reporting.watch_for_uncaught(runtime, runtime.ending.fail)
     return runtime
@@ -76,6 +77,7 @@ class Runtime(RankState):
         self.paths = Paths(self, self.daemon, self.fail)
         self.ending = Ending(self, self.daemon, self.paths.close)
         self.stalled = Stalls(self, self.daemon).stalled
+        waits.describe_when_asked(self.daemon)
         self.keeps_waiting = threads.HopelessWaits().go_on
         self.daemon.messages.on(to_rank.ranks_departed)(self._ranks_departed)
         self.daemon.messages.on(to_rank.other_job_ended)(self._other_job_ended)
@@ -115,6 +117,7 @@ class Runtime(RankState):
         if self.cpus.mask != welcome["cpus"] and not admission.has_nursery and self.map.size > 1:
             os.sched_setaffinity(0, CpuSet.from_mask(welcome["cpus"]))
         self.cpus = CpuSet.from_mask(welcome["cpus"])
+        threads.limit_pools(memory["oversubscribed"] and not admission.has_nursery)
         self.no_shared_memory = memory["failure"]
         try:
             self.use_shared_memory(self.job, memory, admission.fds)

@@ -233,5 +233,5 @@ def dump_stacks(number: int) -> ToDaemon:
 
 
 @message
-def stacks_dumped(group: int, number: int, stacks: list[tuple[RankLabel, str]]) -> Contribution:
-    """Each rank's stack, or word that it gave none."""
+def stacks_dumped(group: int, number: int, stacks: list[tuple[RankLabel, str, str]]) -> Contribution:
+    """Each rank's stack, or word that it gave none; and what it waits for, if anything."""

@@ -37,7 +37,13 @@ class FromPmix(Packet):
 class ToPmix(Packet):
     """From a daemon to one of its PMIx servers."""
 
-class ChannelEvent(Greeting, FromRank, FromNursery, ToProcess, FromPmix, ToPmix):
+class FromDebugger(Packet):
+    """From a process that has stopped in pdb to its daemon."""
+
+class ToDebugger(Packet):
+    """From a daemon to such a process."""
+
+class ChannelEvent(Greeting, FromRank, FromNursery, ToProcess, FromPmix, ToPmix, FromDebugger):
     """Nobody builds and sends these: the receiver's channel makes them of what it reads."""
 
 class InTree(Packet):
@@ -77,6 +83,16 @@ RankLabel = tuple[str, int]  # "" or the jobid of a spawned job, and the vpid
 # One path from a rank to a peer: the peer's jobid, and then the fields of pyrte.Connection.
 PathReport = tuple[int, int, str, str, str | None, str, int, int, str | None]
 
+TerminalSize = tuple[int, int]  # columns and rows
+Stop = tuple[int, int]  # of a debugger: its daemon, and that daemon's number for it
+
+class Terminal(TypedDict):
+    """The launcher's terminal."""
+
+    streams: list[int]  # those of 1 and 2 that lead to it
+    size: TerminalSize
+    environment: dict[str, str]  # for a rank that writes to it
+
 class NodeResources(TypedDict):
     """What a daemon tells the root of its node, so that the root can plan the job."""
 
@@ -95,6 +111,7 @@ class GroupOffer(TypedDict):
 class JobDetails(TypedDict):
     """What every daemon needs to know of a job, besides its map."""
 
+    terminal: Terminal | None
     secret: bytes
     programs: list[ProgramFields]  # empty if Slurm started the tasks
     parent: GroupOffer | None
@@ -132,6 +149,7 @@ class StartOrder(TypedDict):
     oversubscribed: bool
     program: ProgramFields | None  # None under srun, where the task has its own command line
     pipes: list[int]  # the standard streams that go through the daemon
+    terminal: Terminal | None  # if some of those are to be a pseudo-terminal
     reads_stdin: bool
     own_group: bool  # whether it gets a process group of its own
 
@@ -184,7 +202,16 @@ class LocalOrders(TypedDict):
 
 # Stored in ~/.pyrte as JSON. Every later version must be able to read them.
 
-class JobRecord(TypedDict):
+class SlurmJob(TypedDict):
+    id: str  # as srun takes it
+    names: list[str]  # as its user may give it; the first is what squeue shows
+    node: str  # of the root daemon
+    cluster: str
+
+class InSlurm(TypedDict, total=False):
+    slurm: SlurmJob  # missing outside Slurm, and in the records of version 0.1.0
+
+class JobRecord(InSlurm):
     """A running job, for --ps."""
 
     uid: str

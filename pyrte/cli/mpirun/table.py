@@ -128,7 +128,7 @@ ROWS: dict[str, Rule] = {
     "umask index-argv-by-rank set-sid launch-agent": _refused("start the app from a wrapper script"),
     "enable-recovery continuous max-restarts with-ft disable-auto-cleanup": _refused("a failure ends the whole job"),
     "initial-errhandler": _refused("call Set_errhandler in the app"),
-    "xterm enable-x": _refused("ranks have no display; --stdin RANK lets pdb run in any of them"),
+    "xterm enable-x": _refused("ranks have no display; breakpoint() gives any of them this terminal"),
     "debug debugger tv gdb gdb-args stop-on-exec stop-in-init stop-in-app": _refused(
         "start the app under the debugger, or see its stacks with --stacks"
     ),
