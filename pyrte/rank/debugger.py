@@ -68,7 +68,7 @@ class Stop(ExitStack):
         """Until the program goes on. pytest's `continue` puts streams of its own in place, and those must stay."""
         old = getattr(owner, name)
         setattr(owner, name, value)
-        self.callback(lambda: getattr(owner, name) is value and setattr(owner, name, old))
+        self.callback(lambda: setattr(owner, name, old) if getattr(owner, name) is value else None)
 
     def _use_own_input(self, label: str, advice: str) -> None:
         if not advice:
