@@ -79,9 +79,9 @@ class Terminal:
 
     def command(self, keys):
         """Type a line at the next prompt."""
-        rank, before = self.prompt(), self.lines
+        rank, before = self.prompt(), self.text.count("(Pdb) ")
         self.type(keys + "\r")
-        self.until(lambda: self.lines != before)
+        self.until(lambda: self.text.count("(Pdb) ") > before)
         return rank
 
     def finish(self):

@@ -87,7 +87,9 @@ class Pipe:
             self.close()
             return
         self._partial += data
-        if b"\n" in data or len(self._partial) > LONGEST_LINE:
+        if b"\n" in data and self.is_terminal and _redraws(self._partial):
+            self._pass_on(len(self._partial), False)  # a bar of several rows would flicker without its last
+        elif b"\n" in data or len(self._partial) > LONGEST_LINE:
             self._pass_on(self._partial.rfind(b"\n") + 1 or len(self._partial), False)
         if self._frame is None and self._partial and _redraws(data) and (self.is_terminal or self._is_only_writer()):
             self._frame = self._loop.after(FRAME, self._show_frame)

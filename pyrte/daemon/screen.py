@@ -14,9 +14,11 @@ ESCAPES = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
 CUT_OFF = re.compile(rb"\x1b(\[[0-?]{0,32})?\Z")  # an escape sequence whose end is yet to come
 ERASE_ROW, ERASE_BELOW, PLAIN = b"\x1b[2K", b"\r\x1b[J", b"\x1b[0m"
 NO_WRAP, WRAP = b"\x1b[?7l", b"\x1b[?7h"
+HIDE_CURSOR, SHOW_CURSOR = b"\x1b[?25l", b"\x1b[?25h"
 REDRAWS_WITHIN = 2.0  # seconds after which a rank is no longer expected to go back to its earlier rows
 MOST_ROWS = 500  # of one rank, that it can go back to
-MOST_LAYERS = 8
+MOST_NEW_ROWS = 20  # that are taken for a bar's before it has gone back to them
+MOST_LAYERS = 8  # of text, drawn over each other in a row
 
 
 def _width(text: bytes) -> int:
@@ -37,12 +39,13 @@ class Region:
         self.modes = b""  # the last write's changes to the whole terminal, such as hiding the cursor
         self.grew_upwards = False  # in the last write, into rows that are not its own
         self._returned = False  # to the start of the cursor's row
+        self._hides_cursor = False  # as rich does while it has a bar
         self._reach = 0  # how many rows above the last it redraws
         self._went_up = 0.0
 
     @property
     def is_bar(self) -> bool:
-        return self._returned or self._reach > 0
+        return self._returned or self._hides_cursor or self._reach > 0
 
     @property
     def has_open_line(self) -> bool:
@@ -50,21 +53,27 @@ class Region:
         return not self.is_bar and _width(self.rows[-1]) > 0
 
     def feed(self, data: bytes, now: float) -> None:
-        self.modes, self.grew_upwards = b"", False
+        self.modes, self.grew_upwards, went_up = b"", False, False
         for index, piece in enumerate(CONTROLS.split(data)):
             if index % 2 == 0:
                 self.rows[self.cursor] += piece
             elif piece.endswith(b"\n"):
                 self.cursor, self._returned = self.cursor + 1, False
                 self.rows += [b""] * (self.cursor == len(self.rows))
+                self._reach += self._hides_cursor and self._reach < MOST_NEW_ROWS
             elif piece == b"\r":
                 self._return()
             elif piece == ERASE_ROW:
                 self.rows[self.cursor] = b""
             elif piece.endswith((b"A", b"F")):
                 self._go_up(min(int(piece[2:-1] or 1), MOST_ROWS), now)
+                went_up = True
             else:
                 self.modes += piece
+                if piece in (HIDE_CURSOR, SHOW_CURSOR):
+                    self._hides_cursor, self._reach, self._went_up = piece == HIDE_CURSOR, 0, now
+        if not (went_up or self._returned or self._hides_cursor) and _width(self.rows[self.cursor]):
+            self._reach *= self.cursor < len(self.rows) - 1  # ordinary text below a bar, such as a question, ends it
 
     def _return(self) -> None:
         """Keep only what still shows from under the newest text."""
@@ -75,6 +84,8 @@ class Region:
         self._returned = True
 
     def _go_up(self, count: int, now: float) -> None:
+        if self._hides_cursor and self.cursor == len(self.rows) - 1:  # now it shows how tall the bar is
+            self._reach = 0
         missing = max(count - self.cursor, 0)
         self.rows[:0] = [b""] * missing
         self.grew_upwards |= missing > 0
@@ -98,7 +109,7 @@ class Region:
         """Finish every row. Returns what brings the cursor below them."""
         down = b"\n" * (len(self.rows) - 1 - self.cursor + (_width(self.rows[-1]) > 0))
         self.feed(down, 0)
-        self._returned, self._reach = False, 0
+        self._returned, self._hides_cursor, self._reach = False, False, 0
         return down
 
 

@@ -22,7 +22,7 @@ from pyrte.wire.protocol import Handlers, Malformed
 
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import ModuleType
+    from types import FrameType, ModuleType
 
     from pyrte.wire.protocol import Fds
     from pyrte.wire.records import ToDebugger
@@ -104,6 +104,7 @@ class Stop(ExitStack):
             self.callback(stream.flush)
         self.callback(reporting.flush)
         self._replace(debugger, "prompt", f"[{label}] {debugger.prompt}")
+        self._replace(reporting, "in_debugger", True)
         debugger.nosigint = True  # once the program goes on, Ctrl-C is for the whole job
         signal.raise_signal(signal.SIGWINCH)  # has readline ask for the size
 
@@ -120,9 +121,26 @@ def _put_back(saved: int, fd: int, terminal_fd: int) -> None:
     os.close(saved)
 
 
+def _hide_our_frames(debugger_class: Any) -> None:
+    """`step` and `next` do not stop in pyrte, and `where` begins with the program, as under `python app.py`."""
+    stop_here, get_stack = debugger_class.stop_here, debugger_class.get_stack
+
+    def is_users(frame: FrameType) -> bool:
+        return not reporting.is_ours(frame.f_code.co_filename)
+
+    def users_stack(debugger: Any, *arguments: object) -> tuple[list[tuple[FrameType, int]], int]:
+        stack, current = get_stack(debugger, *arguments)
+        first = next((index for index, (frame, _) in enumerate(stack[: current + 1]) if is_users(frame)), 0)
+        return stack[first:], current - first
+
+    debugger_class.stop_here = lambda debugger, frame: is_users(frame) and stop_here(debugger, frame)
+    debugger_class.get_stack = users_stack
+
+
 def adapt(pdb: ModuleType) -> None:
     if not hasattr(getattr(pdb, "Pdb", None), "_cmdloop"):  # a module of the program's own has that name
         return
+    _hide_our_frames(pdb.Pdb)
     os.register_at_fork(after_in_child=_renew_lock)
     thread = threading.local()
     interaction = pdb.Pdb.interaction

@@ -19,15 +19,16 @@ if TYPE_CHECKING:
     from pyrte.rank.state import RankState
 
 contexts: WeakSet[engine.Context] = WeakSet()
+in_debugger = False  # at its prompt, or in a command that was typed there
 
 
-def _is_ours(filename: str) -> bool:
+def is_ours(filename: str) -> bool:
     return filename.startswith((PACKAGE + os.sep, "<frozen ")) or filename.endswith((".pxi", "/runpy.py", "engine.pyx"))
 
 
 def caller() -> str:
     frame: FrameType | None = _getframe()
-    while frame is not None and _is_ours(frame.f_code.co_filename):
+    while frame is not None and is_ours(frame.f_code.co_filename):
         frame = frame.f_back
     return "exit" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -42,7 +43,7 @@ def without_our_frames(error: BaseException) -> BaseException:
         pending += [other for other in (link.__cause__, link.__context__) if other is not None]
         kept, entry = [], link.__traceback__
         while entry is not None:
-            kept += [entry] * (not _is_ours(entry.tb_frame.f_code.co_filename))
+            kept += [entry] * (not is_ours(entry.tb_frame.f_code.co_filename))
             entry = entry.tb_next
         link.__traceback__ = None
         for entry in reversed(kept):
@@ -89,7 +90,7 @@ def cause_of_finalize() -> tuple[str, bool]:
     frame = error.__traceback__.tb_frame
     ahead = (step.opname for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
     ending = next((name for name in ahead if name in ("POP_EXCEPT", "RERAISE", "RAISE_VARARGS")), "RERAISE")
-    frames = [entry for entry in traceback.extract_tb(error.__traceback__) if not _is_ours(entry.filename)]
+    frames = [entry for entry in traceback.extract_tb(error.__traceback__) if not is_ours(entry.filename)]
     lines = traceback.format_list(frames) + traceback.format_exception_only(error)
     return f"called Finalize while it was handling this:\n{''.join(lines).rstrip()}", ending != "POP_EXCEPT"
 

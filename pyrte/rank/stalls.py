@@ -61,6 +61,8 @@ class Stalls:
             raise MPIError(error_classes.ERR_OTHER, f"deadlock: the job's only rank is {waiting}")
 
     def _could_be_woken(self) -> bool:
+        if reporting.in_debugger:  # by Ctrl-C
+            return True
         unrelated = (job for job in engine.running_jobs() if not job.related)
         if any(map(self._rank.is_connected_to, unrelated)) or engine.awaits_other_families():
             return True

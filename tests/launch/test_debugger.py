@@ -30,12 +30,19 @@ def test_a_prompt_with_line_editing_and_time_to_think(lab, terminal):
     terminal.expect("\n133\n")
     terminal.command("p secr\t * 2")
     terminal.expect("\n202\n")
+    terminal.command("where")
     terminal.prompt()
+    assert "/pyrte/" not in terminal.text
     terminal.type("p never")
     terminal.expect("p never")
     time.sleep(4)  # a deadlock would have been found by now
     terminal.type(CTRL_C)
     terminal.expect("--KeyboardInterrupt--")
+    terminal.command("p print(-secret), comm.recv()")
+    terminal.expect("\n-101")
+    time.sleep(4)
+    terminal.type(CTRL_C)
+    terminal.expect("KeyboardInterrupt", 2)
     terminal.prompt()
     terminal.type("next\rp secret\rcontinue\r")  # what is typed ahead outlasts a step
     assert terminal.finish() == 0
@@ -77,6 +84,16 @@ def test_a_step_that_waits_for_another_stopped_rank_gives_up_its_turn(lab, termi
     assert terminal.command("continue") != first
     assert terminal.command("continue") == first
     assert terminal.finish() == 0
+
+
+def test_steps_stay_in_the_program(lab, terminal):
+    script = lab.script(
+        "from mpi4py import MPI\ninfo = MPI.Info.Create()\nbreakpoint()\ninfo.Set('a', 'b')\nprint('end')"
+    )
+    terminal.pyrte("-n", 1, script)
+    terminal.prompt()
+    terminal.type("step\r" * 8 + "continue\r")
+    assert terminal.finish() == 0 and "end" in terminal.lines and "/pyrte/" not in terminal.text
 
 
 def test_other_ranks_lines_go_above_the_prompt(lab, terminal):

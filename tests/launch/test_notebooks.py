@@ -14,7 +14,7 @@ NOTEBOOK = """
     from jupyter_client.manager import start_new_kernel
 
     def show(message):
-        text = message["content"].get("text", "")
+        text = message["content"].get("text") or message["content"].get("data", {}).get("text/plain", "")
         print(text, end="")
         if "asleep" in text:
             manager.interrupt_kernel()

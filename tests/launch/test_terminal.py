@@ -123,6 +123,23 @@ def test_a_lone_ranks_bar_is_live_in_a_pipe_too(lab):
     assert data == b"".join(b"\r%d" % count for count in range(int(job.stderr.read()))) and job.wait(20) == 0
 
 
+def test_the_first_frames_of_tall_bars_leave_no_copies():
+    seen, screen = pyte.Screen(40, 20), Screen(lambda: 20, lambda: 0)
+    again = "\r\x1b[2K\x1b[1A\x1b[2K"
+    writes = [(1, "\x1b[?25la1\nb1"), (2, "\x1b[?25lc1\nd1"), (3, "line\n"), (1, f"{again}said\na2\nb2")]
+    for writer, text in [*writes, (2, f"{again}c2\nd2"), (1, f"{again}a3\nb3")]:
+        pyte.ByteStream(seen).feed(screen.write(writer, text.encode()).replace(b"\n", b"\r\n"))
+    assert "".join(seen.display).split() == ["line", "said", "a3", "b3", "c2", "d2"]
+
+
+def test_a_question_after_nested_bars_is_an_open_line():
+    screen = Screen(lambda: 20, lambda: 0)
+    screen.write(1, b"\router\n\rinner\x1b[A\router\n")
+    assert not screen.has_open_line(1)
+    screen.write(1, b"name? ")
+    assert screen.has_open_line(1)
+
+
 @given(st.lists(st.tuples(st.integers(1, 3), st.sampled_from(["line", "bar", "two rows", "pause"])), max_size=40))
 def test_redrawing_never_erases_or_repeats_a_line(steps):
     seen, now, lines, bars = pyte.Screen(40, 200), 0, [], {}
