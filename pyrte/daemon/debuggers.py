@@ -81,7 +81,8 @@ class Debuggers:
             "srun gives the ranks no terminal. Run `python -m pyrte` without srun, in the shell of salloc"
         )  # fmt: skip
         if not rank.job.spawned:
-            advice += f", or give pdb's commands as the job's input, with --stdin {rank.vpid}"
+            option = "--stdin" if rank.nursery is not None else "srun --input"
+            advice += f", or give pdb's commands as the job's input, with {option} {rank.vpid}"
         debugger.channel.send(terminal.no_terminal(debugger.label, advice))
 
     def _begin(self, number: int, size: TerminalSize) -> None:

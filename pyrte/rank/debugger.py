@@ -137,8 +137,10 @@ def _hide_our_frames(debugger_class: Any) -> None:
     debugger_class.get_stack = users_stack
 
 
-def adapt(pdb: ModuleType) -> None:
-    if not hasattr(getattr(pdb, "Pdb", None), "_cmdloop"):  # a module of the program's own has that name
+def adapt(pdb: ModuleType, own_ticket: Ticket | None = None) -> None:
+    """A task of `srun python app.py` has no ticket in its environment, so it brings its own."""
+    # The module may be the program's own, with that name; or it has been adapted already.
+    if not hasattr(getattr(pdb, "Pdb", None), "_cmdloop") or hasattr(pdb.Pdb._cmdloop, "__wrapped__"):
         return
     _hide_our_frames(pdb.Pdb)
     os.register_at_fork(after_in_child=_renew_lock)
@@ -147,7 +149,7 @@ def adapt(pdb: ModuleType) -> None:
 
     @functools.wraps(interaction)
     def stop(debugger: Any, *arguments: object, **named: object) -> object:
-        ticket = Ticket.inherited()
+        ticket = own_ticket or Ticket.inherited()
         if ticket is None or getattr(thread, "stop", None) is not None:  # pdb's `debug` stays within the turn
             return interaction(debugger, *arguments, **named)
         try:

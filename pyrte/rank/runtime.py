@@ -11,6 +11,7 @@ from pyrte import _engine as engine
 from pyrte import slurm
 from pyrte._cpuset import CpuSet
 from pyrte._linux import allow_memory_access
+from pyrte.compat.import_hooks import when_imported
 from pyrte.errors import PyrteError
 from pyrte.jobmap import JobMap
 from pyrte.names import new_jobid, new_token
@@ -28,6 +29,7 @@ from pyrte.wire.channel import STACK_SIGNAL, pid_of_other_end
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import ModuleType
 
     from pyrte.rank.joining import Admission
     from pyrte.wire.records import Departure, SharedMemory
@@ -57,9 +59,18 @@ def current() -> Runtime:
         options = Options.from_environment()
         runtime = Runtime(joining.find_job(options), options)
     reporting.hide_frames_from_pytest()
+    if runtime.admission is not None and not runtime.admission.has_nursery:
+        task = Ticket(runtime.admission.socket_name, runtime.map.jobid, runtime.vpid, runtime.map.size)
+        when_imported("pdb", lambda pdb: _adapt_debugger(pdb, task))
     if joining.Forked.this_process() is None:
         reporting.watch_for_uncaught(runtime, runtime.ending.fail)
     return runtime
+
+
+def _adapt_debugger(pdb: ModuleType, task: Ticket) -> None:
+    from pyrte.rank import debugger
+
+    debugger.adapt(pdb, task)
 
 
 class Runtime(RankState):

@@ -44,7 +44,7 @@ def test_a_prompt_with_line_editing_and_time_to_think(lab, terminal):
     terminal.type(CTRL_C)
     terminal.expect("KeyboardInterrupt", 2)
     terminal.prompt()
-    terminal.type("next\rp secret\rcontinue\r")  # what is typed ahead outlasts a step
+    terminal.type("next\rnext\rp secret\rcontinue\r")  # what is typed ahead outlasts a step
     assert terminal.finish() == 0
     assert {"1101", "done 1100", "done 1101", "done 1102"} <= set(terminal.lines)
     assert "deadlock" not in terminal.text and terminal.modes() == terminal.usual_modes
@@ -263,3 +263,11 @@ def test_under_srun(lab, cluster):
     while job.line() != "[rank 1] (Pdb)":
         pass
     assert "101" in job.succeed(60, "p secret\nc\n").stdout.split()
+
+
+def test_in_a_task_that_srun_runs_by_itself(lab, cluster):
+    task = sys.executable, "-c", "from pyrte import MPI\nif MPI.COMM_WORLD.rank: breakpoint()\nMPI.COMM_WORLD.Barrier()"
+    result = cluster.start(lab, "srun", "-N2", *task).result()
+    assert result.returncode and "with srun --input 1." in result.stderr and "Traceback" not in result.stderr
+    job = cluster.start(lab, "srun", "-N2", "--input", 1, *task)
+    assert "[rank 1] (Pdb) \n42\n" in job.succeed(60, "p 6 * 7\nc\n").stdout

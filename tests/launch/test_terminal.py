@@ -8,7 +8,7 @@ import time
 
 import pyte
 import pytest
-from harness import PYRTE
+from harness import PYRTE, require_root
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -45,6 +45,15 @@ def test_only_a_stream_that_leads_to_the_terminal_is_one(lab, terminal):
         terminal.pyrte("-n", 2, "-c", code, stdout=out)
     assert terminal.finish() == 0 and terminal.lines == ["False True"] * 2
     assert (lab.folder / "out").read_bytes() == b"a\r\nb\r\x1b[Ac\n" * 2
+
+
+def test_ranks_get_pipes_once_the_node_has_no_terminals_left(lab, terminal):
+    require_root()
+    only_two = 'mount -t devpts -o newinstance,max=2 devpts /dev/pts; mount --bind /dev/pts/ptmx /dev/ptmx; exec "$@"'
+    code = "import os; print(os.isatty(1), os.isatty(2))"
+    wait = "; from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"
+    terminal.run("unshare", "--mount", "sh", "-ec", only_two, "sh", *PYRTE, "-n", 3, "-c", code + wait)
+    assert terminal.finish() == 0 and sorted(terminal.lines) == ["False False", "True True", "True True"]
 
 
 def test_no_output_is_lost_and_no_pager_waits(lab, terminal):
