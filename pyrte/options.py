@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 
 MOST_RANKS = 4_000_000
-TRANSPORTS = ("self", "sm", "ofi", "tcp")
-USUAL_TRANSPORTS = ("self", "sm", "tcp")  # no RDMA hardware has run ofi
+TRANSPORTS = ("self", "sm", "ofi", "verbs", "tcp")
+USUAL_TRANSPORTS = ("self", "sm", "verbs", "tcp")  # verbs is ofi with that provider alone, where a node has a card
 
 
 def parse_count(text: str) -> int:
@@ -57,13 +57,19 @@ def _transports(text: str) -> list[str]:
     names = _names(text.lower().removeprefix("^"))
     if not names or not set(names) <= set(TRANSPORTS):
         raise ValueError(f"some of {','.join(TRANSPORTS)}, or ^ and those to leave out")
-    chosen = set(USUAL_TRANSPORTS) - set(names) if text.startswith("^") else names
+    chosen = set(USUAL_TRANSPORTS) - {*names, "verbs" * ("ofi" in names)} if text.startswith("^") else names
     return [name for name in TRANSPORTS if name in chosen or name == "self"]
 
 
 def _engine(text: str) -> str:
     if text not in ("auto", "pyrte", "library"):
         raise ValueError("auto, pyrte or library")
+    return text
+
+
+def _encrypt(text: str) -> str:
+    if text not in ("auto", "always", "never"):
+        raise ValueError("auto, always or never")
     return text
 
 
@@ -108,6 +114,7 @@ TABLE: dict[str, list[tuple[str, str | None, Callable[[str], object], str]]] = {
     "Paths": [
         ("transports", "LIST", _transports, f"some of {','.join(TRANSPORTS)}, or as in ^sm"),
         ("interfaces", "LIST", _names, "network interfaces for messages, by name or CIDR, or as in ^docker0"),
+        ("encrypt", "WHEN", _encrypt, "always, never, or auto: between hosts, unless a scheduler gave them"),
         ("preconnect", None, _switch, "try every path between every pair before the app starts"),
     ],
     "Seeing": [
@@ -115,6 +122,8 @@ TABLE: dict[str, list[tuple[str, str | None, Callable[[str], object], str]]] = {
         ("dry-run", None, _switch, "show where the ranks would be, and start nothing"),
         ("show-connections", None, _switch, "at the end, show the path to each peer"),
         ("connections-file", "FILE", _map_file, "write that map as .json or .html"),
+        ("profile", None, _switch, "at the end, show where the time went, and who made whom wait"),
+        ("profile-file", "FILE", _map_file, "write a timeline too: .html for a browser, or .json for Perfetto"),
         ("tag-output", None, _switch, "start each line of output with its rank"),
         ("output-dir", "DIR", os.path.abspath, "write each rank's output to files there"),
     ],
@@ -152,11 +161,14 @@ class Options:
     ssh = "ssh"
     transports: tuple[str, ...] | list[str] = USUAL_TRANSPORTS
     interfaces: list[str] | None = None
+    encrypt = "auto"
     preconnect = False
     report_bindings = False
     dry_run = False
     show_connections = False
     connections_file: str | None = None
+    profile = False
+    profile_file: str | None = None
     tag_output = False
     output_dir: str | None = None
     engine = "auto"
@@ -187,6 +199,7 @@ class Options:
     forwarded: tuple[str, ...] = ()  # variables that go over ssh, besides those that always do
     ssh_arguments: dict[str, list[str]] | None = None
     interfaces_by_host: dict[str, list[str] | None] | None = None
+    encrypts_own_links = False  # rather than only those to other jobs
 
     def __init__(self, **values: object) -> None:
         vars(self).update(values)
@@ -208,6 +221,12 @@ class Options:
         if self.interfaces_by_host is not None:
             self.interfaces = self.interfaces_by_host[host]
 
+    def settle_encryption(self, scheduled: bool, host_count: int) -> None:
+        """`scheduled` says that a scheduler gave all the hosts. From here on, "auto" means between any two hosts."""
+        if self.encrypt == "auto" and scheduled:
+            self.encrypt = "never"
+        self.encrypts_own_links = self.encrypt == "always" or (self.encrypt == "auto" and host_count > 1)
+
     @property
     def edits_output(self) -> bool:
         """Whether output must pass through a daemon even where Slurm could carry it."""
@@ -219,7 +238,15 @@ class Options:
 
     @property
     def wants_connections(self) -> bool:
-        return self.show_connections or self.connections_file is not None
+        return self.show_connections or self.connections_file is not None or self.wants_profile_page
+
+    @property
+    def wants_profile(self) -> bool:
+        return self.profile or self.profile_file is not None
+
+    @property
+    def wants_profile_page(self) -> bool:
+        return self.profile_file is not None and self.profile_file.lower().endswith(".html")
 
 
 class Program:

@@ -32,11 +32,14 @@ def meet(wire: JobWire) -> None:
             if known.record.uid != other.uid:
                 raise MPIError(error_classes.ERR_OTHER, other.describe_clash())
             return
+        if rank.map.needs_tls_with(other):
+            engine.load_openssl()
         job = engine.Job(other.jobid, other, other.family == rank.map.family)
         engine.add_job(job)
         try:
             (memory, departures), fds = rank.daemon.call_with_fds(requests.meet(rank.map.jobid, rank.vpid, wire))
             rank.use_shared_memory(job, memory, fds)
+            rank.paths.fabric.meet(job)
             engine.ranks_departed(job, departures)
         except BaseException:
             engine.end_job(job, "could not be reached", True)

@@ -106,6 +106,10 @@ class Runtime(RankState):
             before=engine.prepare_to_fork, after_in_parent=engine.resume_progress, after_in_child=self._after_fork
         )
 
+    @property
+    def is_profiled(self) -> bool:
+        return self.options.wants_profile and self.parent is None
+
     def fail(self, status: int, what: str) -> None:
         """End the job, and this process at once."""
         self.ending.fail(status, what)
@@ -139,6 +143,9 @@ class Runtime(RankState):
             engine.expect_sockets()
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, soft // 2 + 4 * self.map.size)), hard))
+        if (settled := Options(**welcome["options"])).encrypts_own_links:
+            self.options.transports = settled.transports  # a world of one began with options of its own
+            engine.load_openssl()  # now, since nothing can be imported once the interpreter is exiting
         if admission.has_nursery or self.map.size > 1:
             faulthandler.enable(admission.channel.socket.fileno())
         engine.watch(admission.channel.socket.fileno(), self.daemon.read)

@@ -30,7 +30,7 @@ def damage(draw, data):
 
 def window_frame(draw):
     """A datatype, an access, a reply or a request for a lock, for one of this rank's windows."""
-    kind, window = draw.choice((12, 13, 13, 13, 14, 15, 16, 17)), draw.choice(WINDOWS)._state.id
+    kind, window = draw.choice((12, 13, 13, 13, 14, 15, 16, 17, 18, 19)), draw.choice(WINDOWS)._state.id
     number = lambda: draw.choice((0, 1, 1, 2, 8, 8, 16, 100, -8, 4000) if draw.random() < 0.95 else SIZES) % 2**64  # noqa: E731
     payload = draw.randbytes(draw.choice((0, 0, 8, 16, 100, 5000)))
     if kind == 12:
@@ -46,6 +46,9 @@ def window_frame(draw):
 def frame(draw, ids):
     if draw.random() < 0.5:
         return window_frame(draw)
+    if draw.random() < 0.05:  # FILLER, CAUSE or ROOM
+        payload = draw.randbytes(draw.choice((0, 0, 32)))
+        return struct.pack("<QQII", draw.randrange(4), 0, draw.randrange(20, 23) << 24 | len(payload), 0) + payload
     kind, value = draw.randrange(1, 13), draw.choice((0, 0, 0, 1, 5000, *SIZES))
     payload = draw.randbytes(draw.choice(SIZES[:6]))
     if kind in (2, 4, 5):  # a description of memory

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ALL_TRANSPORTS, eventually, on_ranks
+from harness import ALL_TRANSPORTS, PATIENCE, eventually, on_ranks
 from paths_taken import paths_taken
 
 from pyrte import MPI
@@ -76,7 +76,7 @@ def run_epoch(comm, window, kind, accesses):
     comm.Barrier()
 
 
-@on_ranks(1, 2, 4, 9, transports=("sm", "tcp"))
+@on_ranks(1, 2, 4, 9, transports=ALL_TRANSPORTS)
 def test_random_programs_match_a_model(comm):
     """All ranks draw the same program. In each epoch, each origin has a zone of its own in every part."""
     zone = 41_000
@@ -179,7 +179,7 @@ def test_a_passive_target_need_not_call_mpi(comm):
         window, own, displacement = make_window(comm, flavour, 500_000)
         for turn, activity in enumerate([lambda: sum(range(10_000)), lambda: time.sleep(0.05)]):
             comm.Barrier()
-            done, deadline = Path(f"{flavour}-{turn}"), time.monotonic() + 20
+            done, deadline = Path(f"{flavour}-{turn}"), time.monotonic() + 20 * PATIENCE
             if comm.rank == 0:
                 window.Lock(1)
                 window.Put(np.arange(499_999), 1, displacement(1, 1))

@@ -28,8 +28,12 @@ cdef class Send(Operation):
 
     cdef int flags
     cdef uint64_t id  # once it is offered
+    cdef Spans granted  # while it is on offer, if the link had to open its memory
     cdef bint retracting
     cdef bint refused  # it stays open, because it can still be cancelled
+
+    cdef Fault fault_of_peer(self) noexcept:
+        return LATE_TO_RECEIVE
 
     cdef str hopeless(self, bint waiting):
         if self.refused and (waiting or self.peer.has_failed()):
@@ -53,9 +57,8 @@ cdef class Send(Operation):
 
 
 cdef inline bint is_carried(Send send) noexcept:
-    """Whether the bytes go with the offer. A thread has only one blocking send, so those cannot pile up."""
-    return send.data.parts is None and (
-        send.size <= tuning.carried_up_to or send.flags & (THROTTLED | BLOCKING) == THROTTLED | BLOCKING)
+    """Whether the bytes go with the offer. A receiver that has no room gets no more of them than an envelope takes."""
+    return send.data.parts is None and send.size <= (MESSAGE_COST if send.flags & THROTTLED else tuning.carried_up_to)
 
 
 cdef int offer(Send send, Header* header) except -1:
@@ -76,6 +79,9 @@ cdef int offer(Send send, Header* header) except -1:
     else:
         path_counts.offer += 1
         description = exposed_spans(link, send.data, send.size, send.id)
+        if send.size >= tuning.rdma_from and not send.data.unwritten:
+            send.granted = link.grant(<Spans>description, False)
+            description = description if send.granted is None else send.granted
     (<Region*>description.address).flags = send.flags | (PACKED_ON_THE_WAY if send.data.unwritten else 0)
     header.kind_and_size = <uint32_t>OFFER << 24 | description.size
     link.send(header, description.address, description)
@@ -91,6 +97,8 @@ cdef Spans exposed_spans(Link link, Data data, size_t size, uint64_t id):
 
 cdef inline int close_offer(Send send) except -1:
     del offered[send.id]
+    if send.granted is not None:
+        send.granted.revoke()
     send.peer.job.offers -= 1
     return 0
 
@@ -105,25 +113,6 @@ cdef int turn_down(Send send) except -1:
         send.refused = True
         wake_waiters()
     return 0
-
-
-cdef list held_sends():
-    """The small sends that wait only because of the backlog limit, although the receiver has their bytes."""
-    cdef Send send
-    return [send for send in list(offered.values()) if not send.done and send.flags & THROTTLED and is_carried(send)]
-
-
-def holds_sends():
-    return bool(held_sends())
-
-
-def raise_backlog_limit():
-    """For when the limit alone keeps a job from going on."""
-    global backlog_limit
-    cdef Send send
-    for send in held_sends():
-        send.complete()
-    backlog_limit *= 4
 
 
 cdef inline bint is_on_offer(Operation operation) noexcept:

@@ -4,6 +4,7 @@ cdef enum:
     SPINS_WITH_GIL = 128  # a few microseconds: a quick reply does not pay for the GIL
     SKIPPING_TURNS = 1000  # in which a collective leaves early messages where they are
     SKIPPING_YIELDS = 16
+    LONGEST_SLEEP = 200  # in milliseconds
 
 cdef double SPIN_SECONDS = 2e-3
 cdef double YIELD_EVERY = 20e-6
@@ -64,8 +65,19 @@ cdef int sleep(epoll_event* ready, int milliseconds) noexcept nogil:
     return count
 
 
-cdef int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except -1:
+cdef inline int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except -1:
     """Wait until another turn may get somewhere, and no longer than until `limit`."""
+    cdef Call* call = current_call()
+    if call == NULL:
+        return idle(waiter, subject, limit)
+    begin_idling(call, waiter.turns != 0, subject.is_collective)
+    try:
+        return idle(waiter, subject, limit)
+    finally:
+        end_idling(call)
+
+
+cdef int idle(Waiter* waiter, Operation subject, double limit) except -1:
     global followers, watched, watcher_asleep, woken, noticed_count
     cdef int count, milliseconds = 0, i, _
     cdef epoll_event ready[MOST_EVENTS]
@@ -98,7 +110,7 @@ cdef int pause(Waiter* waiter, Operation subject, double limit=INFINITY) except 
             uninterrupted(wait_observer, subject.describe())
         if time - waiter.since > STALL_SECONDS:
             stalled(waiter, subject)
-        milliseconds = <int>min(longest_sleep, 10 if blocked else longest_sleep, (limit - time) * 1e3 + 1)
+        milliseconds = <int>min(10 if blocked else LONGEST_SLEEP, (limit - time) * 1e3 + 1)
     if changes != known or noticed_count:
         return 0
 
