@@ -94,6 +94,7 @@ class Planner:
         job = JobMap(jobid, new_token(), self._family, nodes, list(ranks.values()), encrypted)
         self._root.add(job)
         details: JobDetails = {
+            "terminal": self._node.console.describe_terminal(),
             "secret": self._secret,
             "programs": programs,
             "parent": parent,

@@ -11,11 +11,12 @@ from pyrte import _engine as engine
 from pyrte import slurm
 from pyrte._cpuset import CpuSet
 from pyrte._linux import allow_memory_access
+from pyrte.compat.import_hooks import when_imported
 from pyrte.errors import PyrteError
 from pyrte.jobmap import JobMap
 from pyrte.names import new_jobid, new_token
 from pyrte.options import Options
-from pyrte.rank import joining, reporting, shutdown, threads
+from pyrte.rank import joining, reporting, shutdown, threads, waits
 from pyrte.rank.daemon_link import DaemonLink
 from pyrte.rank.ending import Ending
 from pyrte.rank.paths import Paths
@@ -28,6 +29,7 @@ from pyrte.wire.channel import STACK_SIGNAL, pid_of_other_end
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import ModuleType
 
     from pyrte.rank.joining import Admission
     from pyrte.wire.records import Departure, SharedMemory
@@ -56,9 +58,19 @@ def current() -> Runtime:
             joining.stop_job(Ticket.inherited(), f"cannot start MPI: {error}")
         options = Options.from_environment()
         runtime = Runtime(joining.find_job(options), options)
+    reporting.hide_frames_from_pytest()
+    if runtime.admission is not None and not runtime.admission.has_nursery:
+        task = Ticket(runtime.admission.socket_name, runtime.map.jobid, runtime.vpid, runtime.map.size)
+        when_imported("pdb", lambda pdb: _adapt_debugger(pdb, task))
     if joining.Forked.this_process() is None:
         reporting.watch_for_uncaught(runtime, runtime.ending.fail)
     return runtime
+
+
+def _adapt_debugger(pdb: ModuleType, task: Ticket) -> None:
+    from pyrte.rank import debugger
+
+    debugger.adapt(pdb, task)
 
 
 class Runtime(RankState):
@@ -76,6 +88,7 @@ class Runtime(RankState):
         self.paths = Paths(self, self.daemon, self.fail)
         self.ending = Ending(self, self.daemon, self.paths.close)
         self.stalled = Stalls(self, self.daemon).stalled
+        waits.describe_when_asked(self.daemon)
         self.keeps_waiting = threads.HopelessWaits().go_on
         self.daemon.messages.on(to_rank.ranks_departed)(self._ranks_departed)
         self.daemon.messages.on(to_rank.other_job_ended)(self._other_job_ended)
@@ -119,6 +132,7 @@ class Runtime(RankState):
         if self.cpus.mask != welcome["cpus"] and not admission.has_nursery and self.map.size > 1:
             os.sched_setaffinity(0, CpuSet.from_mask(welcome["cpus"]))
         self.cpus = CpuSet.from_mask(welcome["cpus"])
+        threads.limit_pools(memory["oversubscribed"] and not admission.has_nursery)
         self.no_shared_memory = memory["failure"]
         try:
             self.use_shared_memory(self.job, memory, admission.fds)
