@@ -160,7 +160,7 @@ def test_with_no_path_the_error_lists_what_was_tried(lab, cluster):
         in cluster.srun(lab, "-N2", "--interfaces", "ib7", exchange).result().stderr
     )
     assert (
-        "none of --transports self,sm reaches"
+        "none of --transports self,sm,verbs reaches"
         in cluster.srun(lab, "-N2", "--transports", "^tcp", exchange).result().stderr
     )
 
