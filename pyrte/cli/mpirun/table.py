@@ -110,7 +110,7 @@ ROWS: dict[str, Rule] = {
     "ompi-server nameserver forward-signals": _harmless(1),
     # The other launcher's own workings, and its messages
     "q quiet v verbose d debug-devel debug-daemons debug-daemons-file leave-session-attached": _harmless(0),
-    "show-progress output-proctable print-all-exitcodes silent-abort prot profile no-ready-msg": _harmless(0),
+    "show-progress output-proctable print-all-exitcodes silent-abort prot no-ready-msg": _harmless(0),
     "novm do-not-resolve use-regexp noprefix no-app-prefix pmi-port report-child-jobs-separately": _harmless(0),
     "disable-hostname-propagation enable-hostname-propagation fwd-mpirun-port": _harmless(0),
     "prefix pmix-prefix app-pmix-prefix tmpdir personality rmk demux topolib localhost branch-count": _harmless(1),
