@@ -7,6 +7,7 @@ import random
 import socket
 import struct
 import sys
+from collections import Counter, defaultdict, namedtuple
 
 import numpy as np
 
@@ -108,6 +109,16 @@ def wire_form(value):
     return data
 
 
+Pair = namedtuple("Pair", "left right")
+
+
+class Node:
+    __slots__ = ("__dict__", "link")
+
+    def __init__(self):
+        self.link, self.weight = self, 1.5
+
+
 def main(rounds=20_000, seed=0):
     draw, shared = random.Random(seed), [1.5, "text"]
     values = [
@@ -115,7 +126,9 @@ def main(rounds=20_000, seed=0):
         np.ones((2, 3), order="F"),
         [np.float64(1), np.int64(2), np.arange(3)],
         [1j, np.bool_(1), np.float32(2), bytearray(3), {"é": list(range(300))}],
+        [Node(), Node(), Pair(shared, {1, 2}), frozenset("ab"), Counter("aab"), defaultdict(list, a=[abs])],
     ]
+    wire_form(values[-1])  # by pickle, which notes the class's slots
     samples = [wire_form(value) for value in values]
     guarded = bytearray(12_000)
     WINDOWS[:] = MPI.Win.Create(memoryview(guarded)[4000:8000]), MPI.Win.Create_dynamic()

@@ -2,6 +2,8 @@
 
 import collections
 import copyreg
+import enum
+import functools
 import io
 import json
 import operator
@@ -15,8 +17,10 @@ from harness import on_ranks
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from paths_taken import paths_taken
 
 from pyrte import MPI
+from pyrte._engine import current_tuning
 
 comm = MPI.COMM_SELF
 LEAVES = (
@@ -39,18 +43,22 @@ VALUES = st.recursive(
 def shape_of(value, seen=None):
     """Everything that can be told of a value: types, bits, memory order, and which parts are the same object."""
     seen = {} if seen is None else seen
-    if isinstance(value, (list, dict, bytearray, np.ndarray)):
+    is_instance = type(value).__module__ == "test_instances" and not isinstance(value, enum.Enum)
+    if is_instance or isinstance(value, (list, dict, set, bytearray, np.ndarray)):
         if id(value) in seen:
             return "again", seen[id(value)]
         seen[id(value)] = len(seen)
     if isinstance(value, np.ndarray):
         order = [stride for stride, length in zip(value.strides, value.shape, strict=True) if length > 1 and value.size]
         return type(value), value.dtype, value.shape, order, value.flags.writeable, value.tobytes()
-    if isinstance(value, (list, tuple)):
-        return type(value), [shape_of(item, seen) for item in value]
+    slots = [getattr(value, name, "unset") for name in copyreg._slotnames(type(value))] if is_instance else []
+    state = [shape_of(part, seen) for part in (getattr(value, "__dict__", None), *slots)] if is_instance else None
+    if isinstance(value, (list, tuple, set, frozenset)):
+        return type(value), [shape_of(item, seen) for item in value], state
     if isinstance(value, dict):
-        return type(value), [(shape_of(key, seen), shape_of(item, seen)) for key, item in value.items()]
-    return type(value), pickle.dumps(value)
+        items = [(shape_of(key, seen), shape_of(item, seen)) for key, item in value.items()]
+        return type(value), items, getattr(value, "default_factory", None), state
+    return type(value), state or pickle.dumps(value)
 
 
 @given(VALUES)
@@ -71,12 +79,13 @@ def cycle():
     [
         cycle,
         lambda: [[index] for index in range(600)] * 2,
-        lambda: [[[[[[[[[[[[[[[[1]]]]]]]]]]]]]]]],
+        lambda: functools.reduce(lambda inner, _: [inner], range(40), 1),
+        lambda: functools.reduce(lambda inner, _: [*range(255), inner], range(20), 1),
         lambda: "x" * 70_000,
         lambda: ["é" * 300_000, b"x" * 600_000],
         lambda: [list(range(-300, 9000)), {str(key): key / 2 for key in range(700)}, tuple(range(257))],
         lambda: [0.5] * 40_000 + [np.ones(6000) for _ in range(9)],
-        lambda: [1] * 5000 + [{2}],
+        lambda: [1] * 5000 + [range(2)],
         lambda: {"k": np.arange(90_000).reshape(300, 300)[::-2, 1:], "z": np.ones((50, 50, 50)).transpose(1, 0, 2)},
         lambda: [np.ones(5000)] * 3 + [np.zeros(5000) for _ in range(5)],
         lambda: [np.arange(20_000.0).reshape(100, 200).T] * 2,
@@ -141,8 +150,8 @@ def read_only(array):
 def test_read_only_arrays_differ_from_pickles_only_in_being_writable(size, dtype):
     array = np.arange(2 * size).astype(dtype).reshape(2, size)
     for view in (array, array.T, array[:, ::2], array.reshape(2, 2, -1).transpose(1, 0, 2)):
-        expected = shape_of(pickle.loads(pickle.dumps([view, view, {1}], 5)))
-        value = [read_only(view.view())] * 2 + [{1}]
+        expected = shape_of(pickle.loads(pickle.dumps([view, view, range(1)], 5)))
+        value = [read_only(view.view())] * 2 + [range(1)]
         assert shape_of(comm.sendrecv(value, 0)) == shape_of(pickle.loads(wire_form(value))) == expected
 
 
@@ -179,7 +188,7 @@ def test_nothing_of_one_pickle_stays_for_the_next():
 def test_a_reducer_in_copyreg_is_used(value, monkeypatch):
     monkeypatch.setitem(copyreg.dispatch_table, type(value), lambda _: (str, ("reduced",)))
     assert comm.sendrecv(value, 0) == comm.bcast(value) == comm.allreduce(value) == "reduced"
-    assert comm.sendrecv([value, {1}], 0) == ["reduced", {1}]
+    assert comm.sendrecv([value, range(1)], 0) == ["reduced", range(1)]
 
 
 class OnlyNumpy(pickle.Unpickler):
@@ -236,3 +245,22 @@ def test_allgather_rebuilds_objects_only_where_they_arrive(comm):
             assert pid == os.getpid() and len(array) == len(data) == lengths[rank] and (array == rank).all()
             array[...] = -1
         assert (mine == comm.rank).all()
+
+
+@on_ranks(3, 4, 7, 13, board_after=2)
+def test_a_reduction_keeps_its_brackets_when_it_moves_to_a_board(comm):
+    def pair(left, right):
+        calls.append(left)
+        return left, right
+
+    def depth(tree):
+        return 1 + max(map(depth, tree)) if type(tree) is tuple else 0
+
+    calls = []
+    with paths_taken() as taken:
+        first, *later = [comm.allreduce(comm.rank, pair) for _ in range(5)]
+    assert taken["board"] and later == [first] * 4
+    assert depth(first) == (comm.size - 1 if current_tuning()["oversubscribed"] else (comm.size - 1).bit_length())
+    calls.clear()
+    assert comm.allreduce([comm.rank] * 200 * (comm.rank == 1), pair)[1] is not None
+    assert comm.allreduce(len(calls)) == comm.size - 1  # larger objects are not combined by every rank

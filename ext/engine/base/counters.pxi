@@ -15,6 +15,9 @@ cdef struct PathCounts:
     uint64_t board  # rounds
     uint64_t bundle, pipelined_slice, halving  # of collectives between nodes: sent or received, passed on, and rounds
     uint64_t background_turn
+    uint64_t encoded, decoded  # objects that did not need pickle
+    uint64_t streamed_block  # of a collective, with gaps, and never packed as a whole
+    uint64_t socket_poll  # by a turn
     uint64_t encrypted, key_update  # frames that it sent through TLS, and how often it changed a link's key
 
 cdef PathCounts path_counts

@@ -119,7 +119,9 @@ cdef class Data:
         """Get ready for another run of a persistent collective: what this was made from may have changed."""
 
     cdef int assign(self, Data source) except -1:
-        if source.address != self.address:
+        if source.unwritten:
+            source.produce(self.address, 0, min(source.size, self.size))
+        elif source.address != self.address:
             copy_bytes(self.address, source.address, min(source.size, self.size))
         return 0
 

@@ -8,7 +8,7 @@ from cpython.buffer cimport (
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.complex cimport PyComplex_ImagAsDouble, PyComplex_RealAsDouble
-from cpython.dict cimport PyDict_Next
+from cpython.dict cimport PyDict_Next, PyDict_SetItem
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno, PyErr_WarnEx
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_CheckExact
 from cpython.list cimport PyList_New, PyList_SET_ITEM
@@ -47,6 +47,7 @@ from pyrte.errors import MPIError, PyrteError
 cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(PyObject*)
     PyObject** items_of "PySequence_Fast_ITEMS"(object)
+    Py_ssize_t item_count "PySequence_Fast_GET_SIZE"(object)
     int Py_EnterRecursiveCall(const char* where) except *
     void Py_LeaveRecursiveCall()
     enum: PY_VERSION_HEX
@@ -57,6 +58,7 @@ cdef extern from "Python.h":
     int PyGC_Disable()
     bint PyUnicode_IS_ASCII(object)
     int PyUnicode_KIND(object)
+    void PyUnicode_InternInPlace(PyObject**)
     void* PyUnicode_DATA(object)
     const char* PyUnicode_AsUTF8AndSize(object, Py_ssize_t*) except NULL
 

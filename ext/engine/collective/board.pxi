@@ -148,13 +148,13 @@ cdef inline bint fills_soon(Board* board, int cpu) noexcept:
     return False
 
 
-cdef inline bint post_and_read(Schedule s, Board* board, Data mine, bint same_sizes) except -1:
-    """Post `mine` and wait for all. False if some member's part had no room, so that all must use messages."""
+cdef inline bint post_and_read(Schedule s, Board* board, Data mine, bint same_sizes, bint willing=True) except -1:
+    """Post `mine` and wait for all. False if a member had no room or was not `willing`: all must then use messages."""
     cdef size_t line
     cdef int index, cpu = sched_getcpu() if tuning.oversubscribed else 0
     if board.unread:
         await_board(s, board)
-    cdef bint fits = mine.parts is None and (
+    cdef bint fits = willing and mine.parts is None and (
         mine.size <= POSTING_SIZE or (mine.size <= CELL_PAYLOAD and has_cell(my_segment)))
     cdef bint was_in_cell = board.in_cell
     cdef CellRange previous = board.piece

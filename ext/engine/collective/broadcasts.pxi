@@ -4,6 +4,8 @@ cdef inline int radix_for(Team team, Data data, bint combining) noexcept:
     """The fan-out of a tree. Every member must arrive at the same one, whether it knows the size yet or not."""
     # On a node, a broadcast of any size is written once for all of its readers.
     cdef bint small = type(data) is Pickled or data.size <= EAGER_LIMIT or (team.on_node and not combining)
+    if combining and type(data) is Pickled and team.on_node and not team.oversubscribed:
+        return 2  # a Python operation can take far longer than a message
     if team.is_flat() and (small or team.oversubscribed):  # a board combines in a row too, so both give the same bits
         return max(team.size, 2)
     return (8 if team.on_node else TREE_RADIX) if small else 2

@@ -24,7 +24,7 @@ cdef inline Buffer parse_target(spec, Py_ssize_t blocks=1):
 @cython.final
 @cython.internal
 cdef class Blocks:
-    """A buffer with one block per rank."""
+    """A buffer with one block per rank. Its user must either `pack` it, or take its blocks `as_messages`."""
 
     cdef list blocks
     cdef Buffer whole  # if the blocks are slices of one packed buffer
@@ -34,6 +34,27 @@ cdef class Blocks:
         cdef size_t i
         if self.blocks is None:
             self.blocks = [self.whole.slice(i * self.size, self.size) for i in range(self.count)]
+        return self.blocks
+
+    cdef inline Blocks pack(self):
+        """A buffer to receive in is packed too, since a collective may leave part of it as it is."""
+        if self.whole is not None:
+            self.whole.pack()
+        else:
+            for block in self.blocks:
+                (<Buffer>block).pack()
+        return self
+
+    cdef list as_messages(self, bint incoming):
+        """For blocks that are each sent, received or copied once. Items with gaps then need no packed copy."""
+        cdef size_t i
+        if self.whole is not None:
+            if self.whole.address == self.whole.items:
+                return self.listed()
+            self.blocks = [self.whole.part(i * self.size, self.size) for i in range(self.count)]
+            self.whole = None
+        for block in self.blocks:
+            path_counts.streamed_block += (<Buffer>block).for_one_message(incoming).use != PACKED_WHOLE
         return self.blocks
 
     cdef int narrow(self, size_t size) except -1:
@@ -46,9 +67,11 @@ cdef class Blocks:
 
     cdef list listed_clear_of(self, Span written, int spared):
         """The blocks to send, with copies of those that writing there could change, except the `spared` one."""
-        cdef list blocks = self.listed()
+        if not overlap(self.reach(), written):
+            return self.as_messages(False)
+        cdef list blocks = self.pack().listed()
         cdef int rank
-        for rank in range(len(blocks) if overlap(self.reach(), written) else 0):
+        for rank in range(len(blocks)):
             if rank != spared:
                 blocks[rank] = clear_of(blocks[rank], written)
         return blocks
@@ -76,7 +99,7 @@ cdef Blocks parse_per_rank(Schedule s, spec, int form, bint writable, Py_ssize_t
     if not count:
         result.blocks = []
     elif form == REGULAR:
-        result.whole = parse_target(spec, count) if writable else parse_buffer(spec, False, count)
+        result.whole = locate_items(spec, writable, count)
         result.count, result.size = count, result.whole.size // count
     else:
         result.blocks = (parse_blocks if form == VECTOR else parse_typed_blocks)(spec, writable, count)
@@ -105,23 +128,24 @@ cdef Schedule gather(Schedule s, sendbuf, recvbuf, int root, int form):
     cdef bint at_root = is_root(s.context, root)
     cdef Blocks target = parse_per_rank(s, recvbuf, form, True) if at_root else None
     cdef Data mine = None if root < 0 or (at_root and is_in_place(sendbuf)) else parse_buffer(sendbuf, False)
+    cdef list blocks = target.as_messages(True) if at_root else None
     if at_root and mine is not None:
         mine = target.contribution(mine, s.context)
     s.open(GATHER, root)
     s.exact = False  # a block may have room to spare
-    run_gather(s, mine, target.listed() if at_root else None, root)
-    if at_root:
-        target.unpack(s)
+    run_gather(s, mine, blocks, root)
     return s.finish()
 
 
 cdef Schedule scatter(Schedule s, sendbuf, recvbuf, int root, int form):
     cdef bint at_root = is_root(s.context, root)
     cdef Blocks source = parse_per_rank(s, sendbuf, form, False) if at_root else None
-    cdef Buffer mine = None if root < 0 or (at_root and is_in_place(recvbuf)) else parse_target(recvbuf)
+    cdef Buffer mine = None if root < 0 or (at_root and is_in_place(recvbuf)) else parse_message(recvbuf, True)
     cdef list blocks = None
-    if at_root:  # its own block moves in one step, which may overlap
-        blocks = source.listed() if mine is None else source.listed_clear_of(reach_of(mine), root)
+    if at_root and mine is None:
+        blocks = source.as_messages(False)
+    elif at_root:  # without gaps, its own block moves in one step, which may overlap
+        blocks = source.listed_clear_of(reach_of(mine), -1 if mine.absorbs else root)
     s.open(SCATTER, root)
     s.exact = False  # a receive buffer may have room to spare
     run_scatter(s, blocks, mine, root)
@@ -129,7 +153,7 @@ cdef Schedule scatter(Schedule s, sendbuf, recvbuf, int root, int form):
 
 
 cdef Schedule allgather(Schedule s, sendbuf, recvbuf, int form):
-    cdef Blocks target = parse_per_rank(s, recvbuf, form, True)
+    cdef Blocks target = parse_per_rank(s, recvbuf, form, True).pack()
     cdef Data mine = (target.listed()[s.context.rank] if is_in_place(sendbuf) and not s.context.inter else
                       target.contribution(parse_buffer(sendbuf, False), s.context))
     cdef Boards found = boards_for(s, mine.size) if form == REGULAR and target.size == mine.size else no_boards
@@ -153,23 +177,24 @@ cdef Schedule alltoall(Schedule s, sendbuf, recvbuf, int form):
     cdef Data block
     cdef bint alike = form == REGULAR and target.size == source.size
     cdef Boards found = boards_for(s, source.whole.size) if alike else no_boards
-    cdef list outgoing
+    cdef list outgoing, incoming
     s.open(ALLTOALL)
     s.exact = form == REGULAR
     if form == REGULAR and all_go_by_node(s) and max(source.size, target.size) <= tuning.routed_up_to:
         s.signature, s.size = s.signature | ROUTED, source.size
-        block = snapshot(source.whole) if source is target else clear_of(source.whole, target.reach())
-        run_routed(s, row_of_equal(block, source.size), row_of_equal(target.whole, target.size))
+        block = snapshot(source.pack().whole) if source is target else clear_of(source.pack().whole, target.reach())
+        run_routed(s, row_of_equal(block, source.size), row_of_equal(target.pack().whole, target.size))
     elif found.whole == NULL or not collect_on_board(
-        s, found.whole, source.whole if source is target else clear_of(source.whole, target.reach()),
+        s, found.whole, source.pack().whole if source is target else clear_of(source.pack().whole, target.reach()),
         s.context.rank * source.size, source.size, target.whole
     ):
-        outgoing = [snapshot(block) for block in target.listed()] if source is target else (
+        outgoing = [snapshot(block) for block in target.pack().listed()] if source is target else (
             source.listed_clear_of(target.reach(), -1))
+        incoming = target.listed() if source is target else target.as_messages(True)
         if form == REGULAR or is_few_in_one_segment(s.context):
-            run_exchange(s, outgoing, target.listed())
+            run_exchange(s, outgoing, incoming)
         else:
-            run_exchange(s, without_empty(s, outgoing), without_empty(s, target.listed()))
+            run_exchange(s, without_empty(s, outgoing), without_empty(s, incoming))
     target.unpack(s)
     return s.finish()
 

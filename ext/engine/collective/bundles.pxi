@@ -24,7 +24,7 @@ cdef inline size_t bundled_size(Data block, size_t limit) noexcept:
 cdef inline char* put_bytes(char* cursor, Data data) noexcept:
     if data.parts is None:
         if data.size:
-            memcpy(cursor, data.address, data.size)
+            data.emit(cursor, data.address, data.size)
         return cursor + data.size
     for part in data.parts:
         cursor = put_bytes(cursor, <Data>part)

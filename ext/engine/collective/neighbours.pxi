@@ -43,9 +43,8 @@ cdef Schedule neighbour_allgather(Schedule s, sendbuf, recvbuf, int form):
     if len(neighbours.destinations) > 2:
         mine = for_many(mine)
     s.open(NEIGHBOUR_ALLGATHER)
-    exchange_with(s, neighbours, [mine] * len(neighbours.destinations), target.listed())
+    exchange_with(s, neighbours, [mine] * len(neighbours.destinations), target.as_messages(True))
     s.done_sending(mine)
-    target.unpack(s)
     return s.finish()
 
 
@@ -55,8 +54,7 @@ cdef Schedule neighbour_alltoall(Schedule s, sendbuf, recvbuf, int form):
     cdef Blocks source = parse_per_rank(s, sendbuf, form, False, len(neighbours.destinations))
     cdef list outgoing = source.listed_clear_of(target.reach(), -1)
     s.open(NEIGHBOUR_ALLTOALL)
-    exchange_with(s, neighbours, outgoing, target.listed())
-    target.unpack(s)
+    exchange_with(s, neighbours, outgoing, target.as_messages(True))
     return s.finish()
 
 

@@ -104,19 +104,34 @@ cdef list allgather_objects(Schedule s, obj):
     return loaded(blocks)
 
 
+cdef object combine_posted(Operator operator, Board* board, Pickled mine, int first, int count, bint in_a_row):
+    """In the order of `team_reduce`, so that a board gives the same bits as messages do."""
+    cdef int index
+    if in_a_row or count <= 3:
+        total = posted_object(board, first, mine)
+        for index in range(first + 1, first + count):
+            total = operator.apply(total, posted_object(board, index, mine))
+        return total
+    cdef int half = 1 << (63 - leading_zeros(count - 1))
+    total = combine_posted(operator, board, mine, first, half, False)
+    return operator.apply(total, combine_posted(operator, board, mine, first + half, count - half, False))
+
+
+cdef inline bint is_cheap_to_combine(obj, Pickled mine, int ranks) noexcept:
+    """On a board, every rank rebuilds and combines the objects of all."""
+    return ranks == 2 or mine.size <= INLINE_SIZE or (type(obj) is ndarray and mine.size * ranks <= REDUCED_BY_EACH)
+
+
 cdef object reduce_objects(Schedule s, obj, op, int kind):
     cdef Pickled mine = pickled(obj), target = awaited()
     s.operator = operator_of(op, True)
-    cdef int rank
     cdef Boards found = boards_for(s, 0) if kind == ALLREDUCE else no_boards
     cdef Board* board = found.flat
     s.open(kind | OF_OBJECTS)
-    if board != NULL and post_and_read(s, board, mine, False):
+    if board != NULL and post_and_read(s, board, mine, False, is_cheap_to_combine(obj, mine, board.size)):
+        operator = s.operator
         s.finish()
-        total = posted_object(board, 0, mine)
-        for rank in range(1, s.context.local.size):
-            total = s.operator.apply(total, posted_object(board, rank, mine))
-        return total
+        return combine_posted(operator, board, mine, 0, board.size, found.oversubscribed)
     if kind == ALLREDUCE:
         run_allreduce(s, mine, target)
     else:

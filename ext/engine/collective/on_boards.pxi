@@ -7,6 +7,7 @@ cdef class Boards:
 
     cdef Board* whole  # of all its ranks
     cdef Board* flat  # the same, if each of them should combine all the parts itself
+    cdef bint oversubscribed
     cdef list teams  # for small reductions
     cdef Board* levels[MOST_LEVELS]  # of those teams
 
@@ -64,7 +65,7 @@ cdef Boards set_up_boards(Context context):
     s.open(ALLGATHER)
     found.whole, found.teams = take_board(s, team), s.teams(0, nothing)
     if team.is_flat():
-        found.flat = found.whole
+        found.flat, found.oversubscribed = found.whole, team.oversubscribed
     for level in range(0 if team.is_flat() else len(found.teams)):
         if (<Team>found.teams[level]).is_flat():
             found.levels[level] = take_board(s, found.teams[level])

@@ -179,7 +179,7 @@ cdef class Schedule(Operation):
             return 0 if action == USE else self.insert_steps(<Sequel>data)
         if action == COPY:
             data.assign(left)
-        data.filled(data.size)
+        data.filled(min(data.size, left.size) if action == COPY else data.size)
         return 0
 
     cdef int transfer(self, bint outward, Data data, int rank, bint across) except -1:

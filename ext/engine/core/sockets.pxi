@@ -2,12 +2,25 @@
 
 cdef enum:
     MOST_EVENTS = 64
+    BUSY_TURNS = 32
 
 cdef int epoll = -1
 cdef dict sockets = {}  # fd -> a Link to serve, or a Task to run
-cdef bint networked = False  # sockets may bring messages, so each turn must ask for them
+cdef bint networked = False  # sockets may bring messages, so turns must ask for them
+cdef uint32_t turns = 0  # of progress
+cdef uint32_t socket_turn = 0  # the latest in which a link's socket was written or read
 cdef epoll_event noticed[MOST_EVENTS]  # what the watcher saw, for the next turn
 cdef int noticed_count = 0
+
+
+cdef inline void note_socket_use() noexcept:
+    global socket_turn
+    socket_turn = turns
+
+
+cdef inline bint sockets_are_busy() noexcept nogil:
+    """If they are not, a wait looks at shared memory first: a system call takes as long as a message on a node."""
+    return networked and turns - socket_turn < BUSY_TURNS
 
 
 cdef void watch_fd(int operation, int fd, uint32_t interest) noexcept:
@@ -51,10 +64,12 @@ cdef bint poll_sockets() except -1:
         memcpy(ready, noticed, count * sizeof(epoll_event))
         noticed_count = 0
     else:
+        path_counts.socket_poll += 1
         count = epoll_wait(epoll, ready, MOST_EVENTS, 0)
     for i in range(count):
         handler = sockets.get(ready[i].data.fd)
         if isinstance(handler, Link):
+            note_socket_use()
             moved |= (<Link>handler).serve(ready[i].events)
         elif handler is not None:
             defer(<Task>handler)

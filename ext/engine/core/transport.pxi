@@ -53,7 +53,6 @@ cdef class Transport(Poller):
 cdef list transports = []  # the most preferred first
 cdef frozenset allowed_transports = frozenset()
 cdef double link_timeout = INFINITY  # for how many seconds a peer's node may be silent
-cdef uint32_t turns = 0  # of progress
 cdef PyObject* pollers[8]  # those that are in use, which can be asked without the GIL
 cdef int poller_count = 0
 cdef int blind_spots = 0  # how many things are awaited that only `poll` or `flush` can notice

@@ -1,5 +1,12 @@
 # mpi4py's ways to name a buffer: `array`, `[array, count]`, `[array, (counts, displacements), type]`, ...
 
+cdef enum:
+    BOUNCE = 16 * KiB  # what a copy between two datatypes with gaps packs at a time: it stays in the first cache
+
+cdef enum Use:  # of items with gaps
+    PACKED_WHOLE, PACKED_AS_SENT, UNPACKED_AS_RECEIVED, DIVIDED
+
+
 @cython.no_gc
 @cython.final
 @cython.internal
@@ -8,6 +15,7 @@ cdef class Buffer(Data):
 
     cdef Layout layout
     cdef char* items
+    cdef Use use
     cdef Py_buffer view
 
     def __dealloc__(self):
@@ -32,12 +40,37 @@ cdef class Buffer(Data):
             self.produce(self.address, 0, self.size)
 
     cdef void renew(self) noexcept:
-        self.pack()
+        if self.use == PACKED_WHOLE:
+            self.pack()
+        elif self.use != DIVIDED:
+            self.for_one_message(self.use == UNPACKED_AS_RECEIVED)
+
+    cdef int assign(self, Data source) except -1:
+        cdef size_t count, size = min(source.size, self.size)
+        if not self.absorbs:
+            return Data.assign(self, source)
+        if not source.unwritten:
+            self.absorb(source.address, size)
+        while self.absorbed < size:
+            count = min(size - self.absorbed, <size_t>BOUNCE)
+            source.produce(self.address, self.absorbed, count)
+            self.absorb(self.address, count)
+        return 0
+
+    @cython.cdivision(True)
+    cdef Buffer part(self, size_t start, size_t size):
+        """The whole items with gaps that have these bytes of the packed form."""
+        cdef Buffer part = Buffer.__new__(Buffer)
+        part.owner, part.layout, part.address, part.size = self, self.layout, self.address + start, size
+        part.items = self.items + <Py_ssize_t>start // self.layout.size * self.layout.extent
+        self.use = DIVIDED
+        return part
 
     cdef inline Buffer for_one_message(self, bint incoming):
         """Nothing else needs the packed copy, so a transport may pack and unpack in its own memory."""
         if self.address != self.items:
             self.unwritten, self.absorbs, self.absorbed = not incoming, incoming, 0
+            self.use = UNPACKED_AS_RECEIVED if incoming else PACKED_AS_SENT
         return self
 
     cdef int expose(self, obj, bint writable, bint typed) except -1:
@@ -205,7 +238,6 @@ cdef Buffer block_of(Buffer whole, Layout layout, Py_ssize_t count, Py_ssize_t o
     block.owner = whole
     block.layout = layout
     block.select(count, offset, whole)
-    block.pack()
     note_bytes(block.size, writable)
     return block
 
@@ -230,7 +262,7 @@ cdef inline object whole_number(number):
 
 
 cdef list parse_blocks(spec, bint writable, Py_ssize_t blocks):
-    """One Buffer per rank, from the spec of a v-form collective."""
+    """One Buffer per rank, not yet packed, from the spec of a v-form collective."""
     cdef PyObject* given_counts
     cdef PyObject* given_displacements
     cdef Buffer whole = open_spec(spec, writable, True, &given_counts, &given_displacements)

@@ -1,7 +1,9 @@
-# The reader for what encoder.pxi writes. It gives up on anything else, and pickle takes over.
+# The reader for what encoder.pxi writes. It gives up on anything else, and pickle takes over. So it runs none of
+# the program's code that could be seen to run twice: only the hashing and comparing of keys.
 
 cdef enum:
-    STACK_SIZE = (BATCH + 1) * (MOST_DEPTH + 1)
+    STACK_SIZE = 12 * BATCH
+    FIRST_MEMOS = 128
     REMEMBERED_KEYS = 512
     LONGEST_KEY = 32
 
@@ -10,10 +12,12 @@ cdef struct Decoder:
     const uint8_t* end
     int top
     int marks
-    int memos
+    int memos, memo_room
     int buffers_used
     PyObject* stack[STACK_SIZE]
-    PyObject* memo[MOST_MEMOS + 1]
+    PyObject** memo
+    PyObject* first_memos[FIRST_MEMOS]
+    KnownClasses known
     int mark[MOST_DEPTH + 2]
 
 cdef object UNREAD = object()
@@ -130,7 +134,7 @@ cdef object take_array(Decoder* source, list buffers):
     return array
 
 
-cdef object take_instance(Decoder* source, list buffers):
+cdef object take_array_or_scalar(Decoder* source, list buffers):
     cdef Py_ssize_t place
     if ndarray is None:
         find_numpy()
@@ -158,6 +162,10 @@ cdef object close_mark(Decoder* source, uint8_t opcode):
             PyTuple_SET_ITEM(result, i - start, <object>source.stack[i])  # takes the stack's reference
         source.top = start
         return result
+    if opcode == FROZENSET:
+        result = frozenset([<object>source.stack[i] for i in range(start, source.top)])
+        pop_to(source, start)
+        return result
     if start == floor:
         return UNREAD
     result = <object>source.stack[start - 1]
@@ -169,9 +177,12 @@ cdef object close_mark(Decoder* source, uint8_t opcode):
     elif opcode == APPENDS and type(result) is list:
         for i in range(start, source.top):
             (<list>result).append(<object>source.stack[i])
-    elif opcode == SETITEMS and type(result) is dict and (source.top - start) % 2 == 0:
+    elif opcode == SETITEMS and isinstance(result, dict) and (source.top - start) % 2 == 0:
         for i in range(start, source.top, 2):
-            (<dict>result)[<object>source.stack[i]] = <object>source.stack[i + 1]
+            PyDict_SetItem(result, <object>source.stack[i], <object>source.stack[i + 1])
+    elif opcode == ADDITEMS and type(result) is set:
+        for i in range(start, source.top):
+            (<set>result).add(<object>source.stack[i])
     else:
         return UNREAD
     pop_to(source, start - 1)
@@ -182,6 +193,104 @@ cdef inline void pop_to(Decoder* source, int top) noexcept:
     while source.top > top:
         source.top -= 1
         Py_XDECREF(source.stack[source.top])
+
+
+cdef object combine_pair(Decoder* source, uint8_t opcode):
+    """For the opcodes that take the two objects at the top of the stack."""
+    if source.top - (source.mark[source.marks - 1] if source.marks else 0) < 2:
+        return UNREAD
+    first, second = <object>source.stack[source.top - 2], <object>source.stack[source.top - 1]
+    pop_to(source, source.top - 2)
+    if opcode == NEWOBJ:
+        return new_instance(kind_of_class(&source.known, first), first, second)
+    if opcode == BUILD:
+        return first if set_state(kind_of_class(&source.known, type(first)), first, second) else UNREAD
+    if opcode == TUPLE2:
+        return first, second
+    if opcode == STACK_GLOBAL:
+        found = global_named(first, second)
+        # While another thread is still importing the module, pickle waits for it.
+        importing = found is not None and getattr(attribute_of_module(first, "__spec__"), "_initializing", False)
+        return UNREAD if found is None or importing else found
+    if type(second) is tuple and len(<tuple>second) == 1 and (is_of_collections(first, "defaultdict") or (
+        is_of_collections(first, "Counter") and (<tuple>second)[0] is None
+    )):
+        return first((<tuple>second)[0])
+    return UNREAD
+
+
+cdef inline object new_instance(ClassKind kind, cls, items):
+    if type(items) is not tuple or kind == OTHER_CLASS:
+        return UNREAD
+    if kind != NAMED_TUPLE:
+        return UNREAD if <tuple>items else (<PyTypeObject*>cls).tp_new(<type>cls, <PyObject*>items, NULL)
+    names = inherited(cls, "_fields")
+    if type(names) is not tuple or len(<tuple>names) != len(<tuple>items):  # the class differs from the sender's
+        return UNREAD
+    arguments = (items,)
+    return (<PyTypeObject*>tuple).tp_new(<type>cls, <PyObject*>arguments, NULL)
+
+
+cdef inline bint set_state(ClassKind kind, obj, state) except -1:
+    cdef Py_ssize_t position = 0
+    cdef PyObject* key
+    cdef PyObject* value
+    slots = None
+    if kind == SLOTTED_CLASS and type(state) is tuple and len(<tuple>state) == 2:
+        state, slots = <tuple>state
+    if kind == OTHER_CLASS or not (slots is None or type(slots) is dict) or not (
+        state is None or (type(state) is dict and fields_of(type(obj)).tp_dictoffset)
+    ):
+        return False
+    if state is not None:
+        attributes = instance_dict(obj, NULL)
+        while PyDict_Next(state, &position, &key, &value):
+            if type(<object>key) is not str:
+                return False
+            PyDict_SetItem(attributes, interned(key), <object>value)
+    position = 0
+    while slots is not None and PyDict_Next(slots, &position, &key, &value):
+        if type(<object>key) is not str:
+            return False
+        name = interned(key)
+        if fields_of(type(inherited(type(obj), name))) != &PyMemberDescr_Type:
+            return False
+        setattr(obj, name, <object>value)
+    return True
+
+
+cdef inline object interned(PyObject* name):
+    """As pickle does with the names of attributes, which Python then finds by their address."""
+    Py_INCREF(<object>name)
+    PyUnicode_InternInPlace(&name)
+    result = <object>name
+    Py_DECREF(result)
+    return result
+
+
+cdef int memoize(Decoder* source) except -1:
+    cdef PyObject** larger
+    if source.memos == source.memo_room:
+        larger = <PyObject**>malloc(2 * <size_t>source.memos * sizeof(PyObject*))
+        if larger == NULL:
+            raise MemoryError
+        memcpy(larger, source.memo, source.memos * sizeof(PyObject*))
+        if source.memo != source.first_memos:
+            free(source.memo)
+        source.memo, source.memo_room = larger, 2 * source.memos
+    source.memo[source.memos] = source.stack[source.top - 1]
+    Py_INCREF(<object>source.memo[source.memos])
+    source.memos += 1
+    return 0
+
+
+cdef inline object take_reference(Decoder* source, int width):
+    cdef uint32_t index = 0
+    if not has(source, width):
+        return UNREAD
+    memcpy(&index, source.cursor, width)
+    source.cursor += width
+    return <object>source.memo[index] if index < <uint32_t>source.memos else UNREAD
 
 
 cdef inline int take_numbers(Decoder* source) except -1:
@@ -198,7 +307,7 @@ cdef inline int take_numbers(Decoder* source) except -1:
 
 
 cdef object run_decoder(Decoder* source, list buffers):
-    cdef uint8_t opcode, index
+    cdef uint8_t opcode
     cdef int before
     cdef uint64_t size
     cdef const char* data
@@ -211,7 +320,7 @@ cdef object run_decoder(Decoder* source, list buffers):
                 continue
             value = UNREAD
         elif opcode == GLOBAL:
-            value = take_instance(source, buffers)
+            value = take_array_or_scalar(source, buffers)
         else:
             source.cursor += 1
             if opcode == STOP:
@@ -234,27 +343,30 @@ cdef object run_decoder(Decoder* source, list buffers):
                 value = []
             elif opcode == EMPTY_DICT:
                 value = {}
-            elif opcode == TUPLE or opcode == APPENDS or opcode == SETITEMS:
+            elif opcode == EMPTY_SET:
+                value = set()
+            elif opcode == EMPTY_TUPLE:
+                value = ()
+            elif opcode in (NEWOBJ, BUILD, TUPLE2, STACK_GLOBAL, REDUCE):
+                value = combine_pair(source, opcode)
+            elif opcode in (TUPLE, APPENDS, SETITEMS, ADDITEMS, FROZENSET):
                 value = close_mark(source, opcode)
-            elif opcode == MARK and source.marks <= MOST_DEPTH:
+            elif opcode == MARK:
+                if source.marks > MOST_DEPTH:
+                    return UNREAD
                 source.mark[source.marks] = source.top
                 source.marks += 1
                 value = None  # close_mark replaces an empty list only if the stack alone holds it
                 continue
-            elif (opcode == BINPUT or opcode == BINGET) and has(source, 1):
-                index = source.cursor[0]
-                source.cursor += 1
-                while source.memos <= index:
-                    source.memo[source.memos] = NULL
-                    source.memos += 1
-                if opcode == BINGET:
-                    value = UNREAD if source.memo[index] == NULL else <object>source.memo[index]
-                elif source.top and source.memo[index] == NULL:
-                    source.memo[index] = source.stack[source.top - 1]
-                    Py_INCREF(<object>source.memo[index])
-                    continue
-                else:
+            elif opcode == MEMOIZE:
+                if not source.top:
                     return UNREAD
+                memoize(source)
+                continue
+            elif opcode == BINGET:
+                value = take_reference(source, 1)
+            elif opcode == LONG_BINGET:
+                value = take_reference(source, 4)
             else:
                 return UNREAD
         if value is UNREAD or source.top == STACK_SIZE:
@@ -271,8 +383,9 @@ cdef object decode_simple(const char* data, size_t size, list buffers):
     cdef int i
     source.cursor = <const uint8_t*>data
     source.end = source.cursor + size
-    source.top = source.marks = source.memos = source.buffers_used = 0
-    if not skip(&source, "\x80\x05", 2):
+    source.top = source.marks = source.memos = source.buffers_used = source.known.count = 0
+    source.memo, source.memo_room = source.first_memos, FIRST_MEMOS
+    if size > LONGEST_PICKLE or not skip(&source, "\x80\x05", 2):
         return UNREAD
     try:
         return run_decoder(&source, buffers)
@@ -280,6 +393,8 @@ cdef object decode_simple(const char* data, size_t size, list buffers):
         pop_to(&source, 0)
         for i in range(source.memos):
             Py_XDECREF(source.memo[i])
+        if source.memo != source.first_memos:
+            free(source.memo)
 
 
 def decode_without_pickle(bytes data not None):

@@ -1,44 +1,13 @@
-# A pickler for built-in objects and plain arrays. It writes ordinary pickles, which any
-# unpickler reads, but skips the set-up that dominates pickle's time. It runs no Python code.
-
-import copyreg
+# A pickler for built-in objects, plain arrays and plain instances. It writes ordinary pickles, which any unpickler
+# reads, but skips the set-up and the lookups that dominate pickle's time. It runs no Python code, so it can give up
+# at any point and leave the object to pickle. Each function returns False if it gives up.
 
 cdef enum:
-    MARK = 0x28
-    STOP = 0x2e
-    BININT = 0x4a
-    BININT1 = 0x4b
-    NONE = 0x4e
-    BINFLOAT = 0x47
-    REDUCE = 0x52
-    BINUNICODE = 0x58
-    BINBYTES = 0x42
-    GLOBAL = 0x63
-    APPENDS = 0x65
-    BINGET = 0x68
-    BINPUT = 0x71
-    TUPLE = 0x74
-    SETITEMS = 0x75
-    EMPTY_LIST = 0x5d
-    EMPTY_DICT = 0x7d
-    PROTO = 0x80
-    TUPLE1 = 0x85
-    TUPLE2 = 0x86
-    NEWTRUE = 0x88
-    NEWFALSE = 0x89
-    LONG1 = 0x8a
-    SHORT_BINUNICODE = 0x8c
-    BYTEARRAY8 = 0x96
-    NEXT_BUFFER = 0x97
-
     BATCH = 256  # items that the reader has on its stack for one container
-    MOST_DEPTH = 12
-    MOST_MEMOS = 255
-    MEMO_SLOTS = 512
+    MOST_DEPTH = 24
     MOST_DIMENSIONS = 64
     SEPARATE_FROM = 48 * KiB  # an array this large travels as a part of its own, uncopied
     MOST_SEPARATE = 4096
-    SCRATCH_SIZE = 512 * KiB  # giving up any later would waste too much
 
 cdef bytes ARRAY_CLASS = b"cnumpy\nndarray\n("
 cdef list SCALAR_CLASSES = [b"cbuiltins\ncomplex\n"] + [f"cnumpy\n{name}\n".encode() for name in NUMPY_SCALARS]
@@ -46,85 +15,25 @@ cdef list SCALAR_CLASSES = [b"cbuiltins\ncomplex\n"] + [f"cnumpy\n{name}\n".enco
 cdef enum:  # places in that list, and in scalar_kinds
     COMPLEX, FLOAT64, INT64, FLOAT32, INT32, NUMPY_BOOL, COMPLEX128
 
-cdef struct Memo:
-    PyObject* obj
-    uint64_t generation
-    int index  # -1 while a tuple is still being written
-
 cdef struct Encoder:
-    char* cursor
-    bint memoizes  # most objects have nothing in them twice, so the first attempt does not
-    bint repeats
-    int memos
+    PickleStream stream
+    KnownClasses known
+    bint memoizes_top  # few objects contain themselves, so the first attempt does not
+    bint has_cycle
     int arrays
 
-cdef dict reducers = copyreg.dispatch_table
-cdef object COMPLEX_REDUCER = getattr(copyreg, "pickle_complex", None)  # Python registers this one itself
-
-cdef char scratch[SCRATCH_SIZE + 2 * KiB]  # the slack takes what is written without a check: opcodes and shapes
-cdef Memo memo_table[MEMO_SLOTS]
-cdef uint64_t memo_generation = 0
 cdef PyObject* separate_arrays[MOST_SEPARATE]
+cdef object UNSET = object()
 
 
-cdef inline bint has_reducer(kind) except -1:
-    """Whether the program has told copyreg how to pickle this type."""
-    return reducers.get(kind) is not (COMPLEX_REDUCER if kind is complex else None)
-
-
-cdef inline void put(Encoder* out, uint8_t byte) noexcept:
-    out.cursor[0] = byte
-    out.cursor += 1
-
-
-cdef inline void put_raw(Encoder* out, const void* data, size_t size) noexcept:
-    memcpy(out.cursor, data, size)
-    out.cursor += size
-
-
-cdef inline bint put_sized(Encoder* out, uint8_t opcode, int width, const char* data, uint64_t size) noexcept:
-    if <size_t>(out.cursor - scratch) + size > SCRATCH_SIZE:
-        return False
-    put(out, opcode)
-    put_raw(out, &size, width)
-    put_raw(out, data, size)
-    return True
-
-
-cdef inline void put_int(Encoder* out, int64_t value) noexcept:
-    if 0 <= value < 256:
-        put(out, BININT1)
-        put(out, value)
-    elif value == <int32_t>value:
-        put(out, BININT)
-        put_raw(out, &value, 4)
-    else:
-        put(out, LONG1)
-        put(out, 8)
-        put_raw(out, &value, 8)
-
-
-cdef inline void put_float(Encoder* out, double value) noexcept:
-    cdef uint64_t bits
-    memcpy(&bits, &value, 8)
-    bits = swap_bytes(bits)
-    put(out, BINFLOAT)
-    put_raw(out, &bits, 8)
-
-
-cdef inline void put_letter(Encoder* out, char letter) noexcept:
-    put(out, SHORT_BINUNICODE)
-    put(out, 1)
-    put(out, letter)
-
-
-cdef bint put_array(Encoder* out, obj) noexcept:
+cdef bint put_array(Encoder* encoder, obj) noexcept:
     """ndarray(shape, code, data, 0, None, order)"""
+    cdef PickleStream* out = &encoder.stream
     cdef size_t count
     cdef ArrayFields* array = <ArrayFields*><void*>obj
     cdef PlainType* plain = plain_type_of(array, &count)
     cdef int axis
-    if plain == NULL or array.ndim > MOST_DIMENSIONS or out.arrays == MOST_SEPARATE:
+    if plain == NULL or array.ndim > MOST_DIMENSIONS or encoder.arrays == MOST_SEPARATE:
         return False
     for axis in range(1, 0 if array.ndim < 3 or array.flags & (C_ORDER | FORTRAN_ORDER) else array.ndim):
         if array.strides[axis - 1] < array.strides[axis]:  # NumPy may keep such an order of the axes
@@ -138,9 +47,9 @@ cdef bint put_array(Encoder* out, obj) noexcept:
     put_letter(out, plain.code)
     if size >= SEPARATE_FROM:
         put(out, NEXT_BUFFER)
-        separate_arrays[out.arrays] = <PyObject*>obj
-        out.arrays += 1
-    elif <size_t>(out.cursor - scratch) + size > SCRATCH_SIZE:
+        separate_arrays[encoder.arrays] = <PyObject*>obj
+        encoder.arrays += 1
+    elif not make_space(out, size):
         return False
     elif array.flags & (C_ORDER | FORTRAN_ORDER):
         put_sized(out, BYTEARRAY8, 8, array.data, size)
@@ -156,21 +65,7 @@ cdef bint put_array(Encoder* out, obj) noexcept:
     return True
 
 
-cdef inline Memo* find_memo(PyObject* obj) noexcept:
-    cdef size_t index = (<uintptr_t>obj * 0x9e3779b97f4a7c15ULL) >> 55
-    while memo_table[index].generation == memo_generation and memo_table[index].obj != obj:
-        index = (index + 1) % MEMO_SLOTS
-    return &memo_table[index]
-
-
-cdef inline void remember(Encoder* out, Memo* memo, int index) noexcept:
-    if memo != NULL and out.memoizes:
-        memo.index = index
-        put(out, BINPUT)
-        put(out, index)
-
-
-cdef bint put_scalar(Encoder* out, obj) except -1:
+cdef bint put_scalar(PickleStream* out, obj) except -1:
     """kind(number) or kind(real, imaginary)"""
     cdef Py_ssize_t place = 0
     while scalar_kinds[place] is not type(obj):
@@ -194,70 +89,140 @@ cdef bint put_scalar(Encoder* out, obj) except -1:
     return True
 
 
-cdef bint put_text(Encoder* out, str text) except -1:
-    cdef Py_ssize_t size
-    cdef const char* data
-    if len(text) > SCRATCH_SIZE or not (PyUnicode_IS_ASCII(text) or PyUnicode_KIND(text) == 1 or is_encodable(text)):
+cdef bint put_global(PickleStream* out, obj) except -1:
+    module, name = getattr(obj, "__module__", None), obj.__qualname__
+    if global_named(module, name) is not obj or not (put_text(out, module) and put_text(out, name)):
         return False
-    data = PyUnicode_AsUTF8AndSize(text, &size)
-    return put_sized(out, SHORT_BINUNICODE, 1, data, size) if size < 256 else put_sized(out, BINUNICODE, 4, data, size)
-
-
-cdef bint is_encodable(str text) noexcept:
-    """Asking would make an exception, and so could run a finalizer."""
-    cdef Py_UCS4 letter
-    for letter in text:
-        if 0xd800 <= <uint32_t>letter <= 0xdfff:
-            return False
+    put(out, STACK_GLOBAL)
     return True
 
 
-cdef inline bint put_item(Encoder* out, PyObject* item, Py_ssize_t number, int depth, uint8_t closing) except -1:
+cdef inline bint put_item(Encoder* encoder, PyObject* item, Py_ssize_t number, int depth, uint8_t closing) except -1:
     """One of the items between a MARK and the `closing` that adds them to their container."""
     if number and number % BATCH == 0:
-        put(out, closing)
-        put(out, MARK)
-    return put_object(out, item, depth + 1)
+        put(&encoder.stream, closing)
+        put(&encoder.stream, MARK)
+    return put_object(encoder, item, depth + 1)
 
 
-cdef bint put_items(Encoder* out, container, int depth, uint8_t closing) except -1:
-    cdef Py_ssize_t i = 0, position = 0, count = len(container)
+cdef bint put_items(Encoder* encoder, container, int depth, uint8_t closing) except -1:
+    cdef Py_ssize_t i = 0, position = 0
     cdef PyObject* key
     cdef PyObject* value
-    if count > (BATCH if closing == TUPLE else SCRATCH_SIZE // 12):
-        return False
-    put(out, MARK)
+    put(&encoder.stream, MARK)
     if closing == SETITEMS:
         while PyDict_Next(container, &position, &key, &value):
-            if not put_item(out, key, i, depth, closing) or not put_item(out, value, i + 1, depth, closing):
+            if not put_item(encoder, key, i, depth, closing) or not put_item(encoder, value, i + 1, depth, closing):
                 return False
             i += 2
-    else:
-        for i in range(count):
-            if not put_item(out, items_of(container)[i], i, depth, closing):
+    elif closing == ADDITEMS or closing == FROZENSET:
+        if closing == FROZENSET and len(container) > BATCH:
+            return False
+        for item in container:
+            value, item = <PyObject*>item, None  # a reference from here would make it look shared
+            if not put_item(encoder, value, i, depth, closing):
                 return False
-    put(out, closing)
+            i += 1
+    else:
+        if closing == TUPLE and item_count(container) > BATCH:
+            return False
+        for i in range(item_count(container)):
+            if not put_item(encoder, items_of(container)[i], i, depth, closing):
+                return False
+    put(&encoder.stream, closing)
     return True
 
 
-cdef inline bint put_object(Encoder* out, PyObject* pointer, int depth) except -1:
-    """False if the object is not one of the simple kinds."""
+cdef bint put_attributes(Encoder* encoder, obj, int depth) except -1:
+    """An instance's dict, or None."""
+    cdef Py_ssize_t position = 0
+    cdef PyObject* key
+    cdef PyObject* attributes = <PyObject*>None
+    if fields_of(type(obj)).tp_dictoffset:
+        own = instance_dict(obj, NULL)
+        if type(own) is not dict:
+            return False
+        while PyDict_Next(own, &position, &key, NULL):
+            if type(<object>key) is not str or (len(<str>key) > 4 and (<str>key)[0] == "_" and (<str>key)[1] == "_"):
+                return False  # pickle looks for its hooks in the instance too
+        attributes, own = <PyObject*>own, None
+    return put_object(encoder, attributes, depth)
+
+
+cdef bint put_slots(Encoder* encoder, obj, int depth) except -1:
+    cdef PyObject* pointer
+    cdef Py_ssize_t i = 0
+    put(&encoder.stream, EMPTY_DICT)
+    put(&encoder.stream, MARK)
+    for name in <list>inherited(type(obj), "__slotnames__"):
+        value = getattr(obj, name, UNSET)
+        if value is UNSET:
+            continue
+        pointer = <PyObject*>value
+        if references(pointer) == 1:  # a C type has made it just now
+            return False
+        value = None
+        if not (put_item(encoder, <PyObject*>name, i, depth, SETITEMS) and
+                put_item(encoder, pointer, i + 1, depth, SETITEMS)):
+            return False
+        i += 2
+    put(&encoder.stream, SETITEMS)
+    put(&encoder.stream, TUPLE2)
+    return True
+
+
+cdef bint put_instance(Encoder* encoder, obj, ClassKind kind, PyObject* memo, int depth) except -1:
+    """cls.__new__(cls, *items), and then its state."""
+    cdef PickleStream* out = &encoder.stream
+    if not put_object(encoder, <PyObject*>(<PyObject*>obj).ob_type, depth + 1):
+        return False
+    if kind != NAMED_TUPLE:
+        put(out, EMPTY_TUPLE)
+    elif not put_items(encoder, obj, depth, TUPLE):
+        return False
+    put(out, NEWOBJ)
+    remember(out, memo)
+    if kind != SLOTTED_CLASS and not fields_of(type(obj)).tp_dictoffset:
+        return True
+    if not put_attributes(encoder, obj, depth + 1) or (kind == SLOTTED_CLASS and not put_slots(encoder, obj, depth)):
+        return False
+    put(out, BUILD)
+    return True
+
+
+cdef bint put_special_dict(Encoder* encoder, obj, PyObject* memo, int depth) except -1:
+    """Counter(None) or defaultdict(factory), and then its items."""
+    cdef PickleStream* out = &encoder.stream
+    factory = None if is_of_collections(type(obj), "Counter") else obj.default_factory
+    if not put_object(encoder, <PyObject*>(<PyObject*>obj).ob_type, depth + 1):
+        return False
+    put(out, MARK)
+    if not put_object(encoder, <PyObject*>factory, depth + 1):
+        return False
+    put(out, TUPLE)
+    put(out, REDUCE)
+    remember(out, memo)
+    return put_items(encoder, obj, depth, SETITEMS)
+
+
+cdef inline bint put_object(Encoder* encoder, PyObject* pointer, int depth) except -1:
     cdef int overflow
-    if depth > MOST_DEPTH or out.cursor - scratch > SCRATCH_SIZE:
+    if depth > MOST_DEPTH or not make_space(&encoder.stream, 0):
         return False
     if PyFloat_CheckExact(<object>pointer):
-        put_float(out, PyFloat_AS_DOUBLE(<object>pointer))
+        put_float(&encoder.stream, PyFloat_AS_DOUBLE(<object>pointer))
         return True
     if PyLong_CheckExact(<object>pointer):
-        put_int(out, PyLong_AsLongLongAndOverflow(<object>pointer, &overflow))
+        put_int(&encoder.stream, PyLong_AsLongLongAndOverflow(<object>pointer, &overflow))
         return not overflow
-    return put_other(out, pointer, depth)
+    return put_other(encoder, pointer, depth)
 
 
-cdef bint put_other(Encoder* out, PyObject* pointer, int depth) except -1:
+cdef bint put_other(Encoder* encoder, PyObject* pointer, int depth) except -1:
+    cdef PickleStream* out = &encoder.stream
     cdef bint shared = depth == 0 or references(pointer) > 1  # with one reference it cannot come up again
-    cdef Memo* memo = NULL
-    cdef int index = 0
+    cdef PyObject* memo = NULL
+    cdef Memo* found
     cdef bint simple
     obj = <object>pointer
     kind = type(obj)
@@ -265,47 +230,54 @@ cdef bint put_other(Encoder* out, PyObject* pointer, int depth) except -1:
         put(out, NONE if obj is None else NEWTRUE if obj is True else NEWFALSE)
         return True
 
-    if shared and (depth or kind is list or kind is dict or kind is tuple):
-        memo = find_memo(pointer)
-        if memo.generation == memo_generation:
-            out.repeats = True
-            put(out, BINGET)
-            put(out, memo.index)
-            return memo.index >= 0
-        if out.memos == MOST_MEMOS:
+    if shared:
+        found = find_memo(out, pointer)
+        if found.generation == memo_generation:
+            put_reference(out, found.index)
+            encoder.has_cycle = found.index == UNFINISHED
+            return not encoder.has_cycle
+        if not take_memo(out, found, pointer):
             return False
-        memo[0] = Memo(pointer, memo_generation, -1)
-        index = out.memos
-        out.memos += 1
+        memo = pointer if depth or encoder.memoizes_top else NULL
 
-    if kind is list or kind is dict:
-        put(out, EMPTY_LIST if kind is list else EMPTY_DICT)
-        remember(out, memo, index)
-        return put_items(out, obj, depth, APPENDS if kind is list else SETITEMS)
+    if kind is list or kind is dict or kind is set:
+        put(out, EMPTY_LIST if kind is list else EMPTY_DICT if kind is dict else EMPTY_SET)
+        remember(out, memo)
+        return put_items(encoder, obj, depth, APPENDS if kind is list else SETITEMS if kind is dict else ADDITEMS)
     if kind is str:
         simple = put_text(out, <str>obj)
-    elif kind is tuple:
-        simple = put_items(out, obj, depth, TUPLE)
+    elif kind is tuple or kind is frozenset:
+        simple = put_items(encoder, obj, depth, TUPLE if kind is tuple else FROZENSET)
     elif kind is ndarray:
-        simple = not has_reducer(kind) and put_array(out, obj)
+        simple = not has_reducer(kind) and put_array(encoder, obj)
     elif kind is bytes:
         simple = put_sized(out, BINBYTES, 4, PyBytes_AS_STRING(obj), len(<bytes>obj))
     elif kind is bytearray:
         simple = put_sized(out, BYTEARRAY8, 8, <char*><bytearray>obj, len(<bytearray>obj))
+    elif is_global(obj):
+        simple = put_global(out, obj)
+    elif isinstance(obj, dict):
+        return (is_of_collections(kind, "Counter") or is_of_collections(kind, "defaultdict")) and (
+            put_special_dict(encoder, obj, memo, depth))
+    elif fields_of(kind).tp_flags & Py_TPFLAGS_HEAPTYPE and kind_of_class(&encoder.known, kind) != OTHER_CLASS:
+        return put_instance(encoder, obj, kind_of_class(&encoder.known, kind), memo, depth)
     else:
         simple = put_scalar(out, obj)
-    remember(out, memo, index)
+    if simple:
+        remember(out, memo)
     return simple
 
 
-cdef bint encode_simple(obj, Encoder* out, bint memoizes=False) except -1:
-    """Pickle `obj` into `scratch`, leaving its large arrays in `separate_arrays`."""
-    global memo_generation
-    memo_generation += 1
-    out[0] = Encoder(&scratch[0], memoizes, False, 0, 0)
-    put(out, PROTO)
-    put(out, 5)
-    if not put_object(out, <PyObject*>obj, 0):
-        return out.repeats and not memoizes and encode_simple(obj, out, True)
-    put(out, STOP)
-    return True
+cdef bint encode_simple(obj, Encoder* encoder, bint memoizes_top=False) except -1:
+    """Pickle `obj`, leaving its large arrays in `separate_arrays`. The caller closes the stream."""
+    open_stream(&encoder.stream)
+    encoder.memoizes_top, encoder.has_cycle, encoder.arrays, encoder.known.count = memoizes_top, False, 0, 0
+    put(&encoder.stream, PROTO)
+    put(&encoder.stream, 5)
+    if put_object(encoder, <PyObject*>obj, 0):
+        put(&encoder.stream, STOP)
+        return True
+    if memoizes_top or not encoder.has_cycle:
+        return False
+    close_stream(&encoder.stream)
+    return encode_simple(obj, encoder, True)

@@ -103,12 +103,14 @@ cdef class Pickled(Data):
 
     cdef size_t make_room(self, size_t size) except? 0:
         self.forget()
-        if size <= INLINE_SIZE:
-            self.address = self.small
-            self.size = size
-        else:
-            self.allocate(size)
+        self.reserve(size)
         return size
+
+    cdef inline int reserve(self, size_t size) except -1:
+        if size > INLINE_SIZE:
+            return self.allocate(size)
+        self.address, self.size = self.small, size
+        return 0
 
     cdef inline void forget(self) noexcept:
         if self.parts is not None or self.value is not None or self.owner is not None:
@@ -173,17 +175,22 @@ cdef class Pickled(Data):
 
     cdef inline list dump_simple(self, obj):
         """Returns the arrays that stay out of the pickle, or None if `obj` is not simple."""
-        cdef Encoder out
+        cdef Encoder encoder
+        cdef PickleStream* out = &encoder.stream
         cdef int i
-        if not encode_simple(obj, &out):
-            return None
-        self.size = out.cursor - scratch
-        if self.size <= INLINE_SIZE:
-            self.address = self.small
-        else:
-            self.allocate(self.size)
-        memcpy(self.address, scratch, self.size)
-        return [<object>separate_arrays[i] for i in range(out.arrays)] if out.arrays else NO_ARRAYS
+        try:
+            if not encode_simple(obj, &encoder):
+                return None
+            if out.block.address != NULL:
+                self.block, out.block = out.block, self.block
+                self.address, self.size = out.start, out.cursor - out.start
+            else:
+                self.reserve(out.cursor - out.start)
+                memcpy(self.address, out.start, self.size)
+        finally:
+            close_stream(out)
+        path_counts.encoded += 1
+        return [<object>separate_arrays[i] for i in range(encoder.arrays)] if encoder.arrays else NO_ARRAYS
 
     cdef int adopt(self, pickled) except -1:
         cdef Data data = raw_memory(pickled, False)
@@ -256,6 +263,7 @@ cdef inline bytes length_field(uint64_t size):
 cdef object unpickle(char* data, size_t size, list buffers):
     value = decode_simple(data, size, buffers)
     if value is not UNREAD:
+        path_counts.decoded += 1
         return value
     view = borrow(data, size, None)
     return pickle_loads(view) if buffers is None else pickle_loads(view, buffers=buffers)

@@ -6,14 +6,14 @@ cdef int contention = 0  # while positive, others want this CPU
 cdef double last_tick = 0, next_upkeep = 0
 
 
-cdef inline bint sockets_due(bint moved) except -1:
+cdef inline bint sockets_due(bint moved, bint waiting) except -1:
     global turns, last_tick
     turns += 1
     if moved and turns % 32 and not noticed_count:
         return False
     cdef double tick = coarse_now()
-    if tick == last_tick:
-        return networked or noticed_count  # the daemon's news can wait for the next tick
+    if tick == last_tick:  # the daemon's news can wait for the next tick, and a wait watches the sockets as it spins
+        return noticed_count or (networked and (not waiting or sockets_are_busy() or turns % 32 == 0))
     last_tick = tick
     if tick > next_upkeep:
         keep_up(tick)
@@ -32,7 +32,7 @@ cdef int keep_up(double time) except -1:
     return 0
 
 
-cdef bint progress(bint skip_early=False) except -1:
+cdef bint progress(bint waiting=False, bint skip_early=False) except -1:
     """Returns whether a peer's bytes moved."""
     cdef bint moved = False
     cdef Py_ssize_t i
@@ -42,7 +42,7 @@ cdef bint progress(bint skip_early=False) except -1:
     try:
         for i in range(poller_count):
             moved |= (<Poller>pollers[i]).poll(skip_early)
-        if sockets_due(moved):
+        if sockets_due(moved, waiting):
             moved |= poll_sockets()
         for i in range(len(backlogged) - 1, -1, -1):
             moved |= (<Link>backlogged[i]).flush()

@@ -28,7 +28,7 @@ cdef int spin(epoll_event* ready, uint32_t seen, double until, bint briefly) noe
     while True:
         if shares_cpu():
             yield_cpu()
-        for _ in range(1 if shares_cpu() else 4 if networked else 32):
+        for _ in range(1 if shares_cpu() else 4 if sockets_are_busy() else 32):
             if any_traffic() or shared_load32(&events) != seen:
                 return 0
             cpu_relax()
@@ -88,7 +88,8 @@ cdef int idle(Waiter* waiter, Operation subject, double limit) except -1:
     # Where this rank's other threads wait too, they are the contention, and yielding to them would gain nothing.
     waiter.turns += 1
     if waiter.turns == 1 and not (
-        waiter.since or tuning.oversubscribed or networked or blocked or (contention and not (watched or followers))
+        waiter.since or tuning.oversubscribed or blocked or sockets_are_busy()
+        or (contention and not (watched or followers))
     ):
         for _ in range(SPINS_WITH_GIL):
             if any_traffic():
@@ -175,7 +176,7 @@ def interrupt_wait(uint64_t stall, make_error):
 cdef inline int step(Waiter* waiter, Operation subject) except -1:
     """One round of a loop that waits for `subject`."""
     cdef uint64_t known = changes
-    if progress(subject.is_collective and waiter.turns < (SKIPPING_YIELDS if shares_cpu() else SKIPPING_TURNS)):
+    if progress(True, subject.is_collective and waiter.turns < (SKIPPING_YIELDS if shares_cpu() else SKIPPING_TURNS)):
         waiter.since = waiter.turns = 0
     elif changes == known:
         pause(waiter, subject)

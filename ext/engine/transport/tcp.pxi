@@ -71,6 +71,7 @@ cdef class TcpLink(Link):
         cdef ssize_t count
         if not self.writable:
             return written
+        note_socket_use()
         if self.tls is not None:
             return self.write_encrypted(header, payload, written)
         if written >= HEADER_SIZE:
