@@ -1,5 +1,7 @@
 """Collectives move a block whose datatype has gaps without packing the whole buffer."""
 
+import itertools
+
 import numpy as np
 from harness import on_ranks
 from paths_taken import paths_taken
@@ -9,7 +11,7 @@ from pyrte import MPI
 
 def shares(comm, shape, axis):
     edges = [shape[axis] * rank // comm.size for rank in range(comm.size + 1)]
-    for start, end in zip(edges, edges[1:]):  # noqa: RUF007, B905
+    for start, end in itertools.pairwise(edges):
         sizes, starts = list(shape), [0] * len(shape)
         sizes[axis], starts[axis] = end - start, start
         yield MPI.DOUBLE.Create_subarray(shape, sizes, starts).Commit()
@@ -36,6 +38,20 @@ def test_a_transpose(comm):
                 transpose()
                 assert (after == cube[:, :, own] + turn).all()
         assert taken["streamed_block"] == 3 * 2 * comm.size * (comm.size > 1)
+
+
+@on_ranks(2, transports=("sm", "tcp"))
+def test_blocks_of_whole_rows_and_of_long_pieces(comm):
+    cube = np.arange(6 * 50 * 300.0).reshape(6, 50, 300)
+    for sent, received in itertools.permutations(range(3), 2):
+        before, expected = (np.split(cube, 2, axis)[comm.rank].copy() for axis in (received, sent))
+        after = np.zeros_like(expected)
+        with paths_taken() as taken:
+            comm.Alltoallw(
+                [before, [*shares(comm, before.shape, sent)]], [after, [*shares(comm, after.shape, received)]]
+            )
+        assert (after == expected).all()
+        assert taken["streamed_block"] == (2 if 0 in (sent, received) else 4)  # whole rows have no gaps
 
 
 @on_ranks(2, 5, transports=("sm", "tcp"))

@@ -156,3 +156,23 @@ def test_a_ring_follows_the_traffic(comm):
 def test_a_wrong_setting_is_named(lab, setting):
     result = lab.pyrte("-n", 2, "-c", "from mpi4py import MPI", env={"PYRTE_TUNING": setting}).result()
     assert result.returncode == 1 and "PYRTE_TUNING: " in result.stderr
+
+
+def test_a_wait_on_the_node_seldom_asks_the_sockets(lab, cluster):
+    def program(comm):
+        from paths_taken import paths_taken
+
+        def polls(other):
+            with paths_taken() as taken:
+                for number in range(2000):
+                    assert comm.sendrecv(number, other, source=other) == number
+            return taken["socket_poll"]
+
+        if comm.rank != 1:
+            assert polls(2 - comm.rank) > 0
+        comm.Barrier()
+        if comm.rank != 2:
+            assert polls(1 - comm.rank) < 1000
+        assert comm.allreduce(1) == 3
+
+    cluster.srun(lab, "-N2 -n3", program).succeed()

@@ -1,10 +1,11 @@
 """The recipes of docs/notebooks.md, cell by cell in real kernels."""
 
+import importlib.util
 import json
 import re
 import sys
 
-from harness import ROOT
+from harness import ROOT, require
 
 BLOCKS = re.findall(r"```(?:python|json)\n(.*?)```", (ROOT / "docs/notebooks.md").read_text(), re.S)
 START, ON_ALL_RANKS, STOP, KERNEL, POOL = BLOCKS
@@ -29,6 +30,7 @@ NOTEBOOK = """
 
 
 def run_cells(lab, kernel, *cells):
+    require(importlib.util.find_spec("ipyparallel"), "needs ipyparallel")
     env = dict.fromkeys(("JUPYTER_DATA_DIR", "IPYTHONDIR"), str(lab.folder))
     return lab.start(sys.executable, lab.script(NOTEBOOK), kernel, env=env).succeed(110, json.dumps(cells)).stdout
 

@@ -114,14 +114,10 @@ cdef class Exchange(Operation):
 
 
 cdef inline Exchange exchange(Context context, Data outgoing, int dest, int sendtag, Data incoming, int source,
-                              int recvtag, int mode, bint overwritten=False):
-    """`overwritten` says that the receive may change items that are still to be packed for the send."""
+                              int recvtag, int mode):
     cdef Exchange both = Exchange.__new__(Exchange)
     both.receive = wanted_from(context, incoming, source, recvtag)
     both.send = send_to(context, outgoing, dest, sendtag, mode)
-    # Packing only now costs nothing in the usual case: a halo's columns interleave, and their send is complete at once.
-    if overwritten and both.send is not None:
-        outgoing.write_out()
     if not both.receive.done:
         start_receive(both.receive, context.id)
     return both
@@ -131,7 +127,6 @@ cdef inline Exchange exchange_buffers(Context context, sendbuf, int dest, int se
                                       int mode):
     cdef Data data = nothing if dest == PROC_NULL else parse_message(sendbuf, False)
     cdef Data target = target_buffer(recvbuf, source)
-    cdef bint overwritten = data.size and target.size and overlap(reach_of(<Buffer>data), reach_of(<Buffer>target))
-    if overwritten and not data.unwritten:
-        data = copy_of(data.address, data.size)
-    return exchange(context, data, dest, sendtag, target, source, recvtag, mode, overwritten)
+    if data.size and target.size and overlap(reach_of(<Buffer>data), reach_of(<Buffer>target)):
+        mode |= OVERWRITTEN
+    return exchange(context, data, dest, sendtag, target, source, recvtag, mode)

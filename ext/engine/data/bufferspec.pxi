@@ -1,7 +1,9 @@
 # mpi4py's ways to name a buffer: `array`, `[array, count]`, `[array, (counts, displacements), type]`, ...
 
 cdef enum:
-    BOUNCE = 16 * KiB  # what a copy between two datatypes with gaps packs at a time: it stays in the first cache
+    # A copy between two datatypes with gaps packs straight into a long piece, and otherwise through the first cache.
+    LONG_PIECE = KiB
+    BOUNCE = 16 * KiB
 
 cdef enum Use:  # of items with gaps
     PACKED_WHOLE, PACKED_AS_SENT, UNPACKED_AS_RECEIVED, DIVIDED
@@ -47,14 +49,19 @@ cdef class Buffer(Data):
 
     cdef int assign(self, Data source) except -1:
         cdef size_t count, size = min(source.size, self.size)
+        cdef Span piece
         if not self.absorbs:
             return Data.assign(self, source)
         if not source.unwritten:
             self.absorb(source.address, size)
         while self.absorbed < size:
-            count = min(size - self.absorbed, <size_t>BOUNCE)
-            source.produce(self.address, self.absorbed, count)
-            self.absorb(self.address, count)
+            piece = self.layout.piece_at(self.items, self.absorbed)
+            count = min(size - self.absorbed, piece.size if piece.size >= LONG_PIECE else <size_t>BOUNCE)
+            source.produce(piece.address if piece.size >= LONG_PIECE else self.address, self.absorbed, count)
+            if piece.size >= LONG_PIECE:
+                self.absorbed += count
+            else:
+                self.absorb(self.address, count)
         return 0
 
     @cython.cdivision(True)
@@ -126,7 +133,11 @@ cdef class Buffer(Data):
                                      f"do not fit in a buffer of {memory.size} bytes")
         self.items = self.address = memory.address + offset
         self.size = count * layout.size
-        if not layout.dense:
+        if layout.dense:
+            return 0
+        if layout.is_one_piece(count):  # such as a subarray of whole rows
+            self.items = self.address = self.items + layout.table[0].offset
+        else:
             self.allocate(self.size)
         return 0
 

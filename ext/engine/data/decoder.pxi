@@ -149,6 +149,20 @@ cdef object take_array_or_scalar(Decoder* source, list buffers):
     return UNREAD
 
 
+cdef inline bint is_state_of_instance(Decoder* source, int start) except -1:
+    """Whether the items from `start` on would go into a dict only to be copied from there into an instance."""
+    cdef int i
+    if not (has(source, 1) and source.cursor[0] == BUILD) or (source.top - start) % 2:
+        return False
+    for i in range(start, source.top, 2):
+        if type(<object>source.stack[i]) is not str:
+            return False
+    cdef bint unshared = references(source.stack[start - 1]) == 2  # the stack's, and close_mark's
+    state, cls = <object>source.stack[start - 1], type(<object>source.stack[start - 2])
+    return unshared and type(state) is dict and not <dict>state and fields_of(cls).tp_dictoffset and (
+        kind_of_class(&source.known, cls) != OTHER_CLASS)
+
+
 cdef object close_mark(Decoder* source, uint8_t opcode):
     """Move the items above the latest mark into their container, and take that off the stack."""
     if not source.marks:
@@ -177,6 +191,10 @@ cdef object close_mark(Decoder* source, uint8_t opcode):
     elif opcode == APPENDS and type(result) is list:
         for i in range(start, source.top):
             (<list>result).append(<object>source.stack[i])
+    elif opcode == SETITEMS and start - floor >= 2 and is_state_of_instance(source, start):
+        attributes, result = instance_dict(<object>source.stack[start - 2], NULL), None  # BUILD has nothing left to do
+        for i in range(start, source.top, 2):
+            PyDict_SetItem(attributes, interned(source.stack[i]), <object>source.stack[i + 1])
     elif opcode == SETITEMS and isinstance(result, dict) and (source.top - start) % 2 == 0:
         for i in range(start, source.top, 2):
             PyDict_SetItem(result, <object>source.stack[i], <object>source.stack[i + 1])

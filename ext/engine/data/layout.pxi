@@ -94,6 +94,19 @@ cdef class Layout:
             if run > last:
                 items, run = items + self.extent, self.table
 
+    cdef inline bint is_one_piece(self, Py_ssize_t count) noexcept:
+        return self.table_size == 1 and self.table[0].count == 1 and (count == 1 or self.size == self.extent)
+
+    @cython.cdivision(True)
+    cdef Span piece_at(self, char* items, Py_ssize_t position) noexcept:
+        """The bytes in a row from that position of the packed form on."""
+        items += position // self.size * self.extent
+        position %= self.size
+        cdef Run* run = self.run_around(position)
+        position -= run.end - run.length * run.count
+        items += run.offset + position // run.length * run.stride
+        return Span(items + position % run.length, run.length - position % run.length)
+
     cdef inline Span reach(self, char* items, Py_ssize_t count) noexcept:
         """From the first to the last byte of one or more items."""
         cdef Py_ssize_t last = (count - 1) * self.extent

@@ -12,6 +12,7 @@ cdef enum SendFlag:
     PACKED_ON_THE_WAY = 16  # its bytes are not in a row anywhere, so they cannot be fetched
     RECEIVER_COPIES = 32  # the sender has so much for other ranks too that each should copy its own
     SENDER_COPIES = 64  # the receiver expects so much from other ranks too that the sender should copy it
+    OVERWRITTEN = 128  # its memory changes once the send has started, so what cannot leave at once is copied
 
 cdef enum:
     STRIPE = 512 * KiB

@@ -63,6 +63,7 @@ cdef inline Send transmit(Context context, Process peer, Header* header, Data da
     if small and data.parts is not None:
         data = flattened(data)
     if not (fits_window(peer, data.size) if small else goes_eagerly(link, data, flags)):
+        data = set_aside(data) if flags & OVERWRITTEN else data
         send = new_send(context, peer, header.tag, data, flags | (THROTTLED if small else 0))
         offer(send, header)
         return send
@@ -75,9 +76,19 @@ cdef inline Send transmit(Context context, Process peer, Header* header, Data da
     cdef Frame frame = link.send(header, data.address, data)
     if frame is None:
         return None
+    if flags & OVERWRITTEN:
+        frame.owner = set_aside(data)
+        frame.payload = frame.owner.address
     frame.operation = send = new_send(context, peer, header.tag, data, flags)
     send.frames = 1
     return send
+
+
+cdef Data set_aside(Data data):
+    if not data.unwritten:
+        return copy_of(data.address, data.size)
+    data.write_out()
+    return data
 
 
 cdef Send undeliverable(Send send, bint small):
