@@ -1,6 +1,7 @@
 """The timed operations: plain mpi4py, which every contestant runs unchanged.
 
-A case is set up with a communicator, and returns a function that does the operation a given number of times.
+A case is set up with a communicator, and returns a function that does the operation a given number of times. That
+function returns the results, which must be the same for all contestants.
 """
 
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from mpi4py import MPI
+from payloads import OBJECTS, numbers
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 import conjugate_gradient
@@ -18,8 +20,9 @@ import task_farm
 
 def repeat(call, *arguments):
     def run(count):
-        for _ in range(count):
+        for _ in range(count - 1):
             call(*arguments)
+        return call(*arguments), arguments
 
     return run
 
@@ -27,7 +30,7 @@ def repeat(call, *arguments):
 def ping_pong(comm, size, allocate=None, other=None):
     """Half the time of this is one way."""
     outgoing, incoming = (np.frombuffer(allocate(size), "u1") if allocate else np.empty(size, "u1") for _ in range(2))
-    outgoing[...] = incoming[...] = 1
+    outgoing[...], incoming[...] = numbers(comm, size, "u1"), 0
     return _alternate(comm, outgoing, incoming, other)
 
 
@@ -44,6 +47,7 @@ def _alternate(comm, outgoing, incoming, other=None):
             for _ in range(count):
                 receive(incoming, other)
                 send(outgoing, other)
+        return incoming
 
     return run
 
@@ -54,49 +58,27 @@ def allocated_ping_pong(comm, size):
 
 def echo(comm, size):
     """Unlike the ping-pong's, these bytes are always new to the cache of the rank that gets them."""
-    data = np.ones(size, "u1")
+    data = numbers(comm, size, "u1")
     return _alternate(comm, data, data)
 
 
 def swap(comm, size):
-    return repeat(comm.Sendrecv, np.ones(size, "u1"), 1 - comm.rank, 0, np.ones(size, "u1"))
+    return repeat(comm.Sendrecv, numbers(comm, size, "u1"), 1 - comm.rank, 0, numbers(comm, size, "u1"))
 
 
 def synchronous(comm, size):
-    outgoing, incoming, other = np.ones(size, "u1"), np.ones(size, "u1"), 1 - comm.rank
-    return repeat(lambda: MPI.Request.Waitall([comm.Irecv(incoming, other), comm.Issend(outgoing, other)]))
+    outgoing, incoming, other = numbers(comm, size, "u1"), numbers(comm, size, "u1"), 1 - comm.rank
+    return repeat(lambda: (MPI.Request.Waitall([comm.Irecv(incoming, other), comm.Issend(outgoing, other)]), incoming))
 
 
 def face_ping_pong(comm, side):
     face = MPI.DOUBLE.Create_subarray([side] * 3, [side, 2, side - 2], [0, 1, 1]).Commit()
-    return _alternate(comm, [np.ones([side] * 3), 1, face], [np.ones([side] * 3), 1, face])
+    return _alternate(comm, [numbers(comm, [side] * 3), 1, face], [numbers(comm, [side] * 3), 1, face])
 
 
 def column_ping_pong(comm, rows):
     column = MPI.DOUBLE.Create_vector(rows, 1, 8).Commit()
-    return _alternate(comm, [np.ones((rows, 8)), 1, column], [np.ones((rows, 8)), 1, column])
-
-
-class Particle:
-    def __init__(self):
-        self.position, self.mass = (1.0, 2.0, 3.0), 4.5
-
-
-OBJECTS = {
-    "float": lambda: 2.5,
-    "int": lambda: 123456,
-    "str": lambda: "checkpoint-0042.h5",
-    "tuple": lambda: (17, 0.25, "ok"),
-    "list": lambda: [index * 0.5 for index in range(12)],
-    "dict": lambda: {"step": 42, "time": 0.125, "name": "run-a", "done": False},
-    "instance": Particle,
-    "long list": lambda: [float(index) for index in range(20_000)],
-    "array 800 B": lambda: np.ones(100),
-    "array 8 kB": lambda: np.ones((32, 32)),
-    "array 400 kB": lambda: np.ones(50_000),
-    "array 24 MB": lambda: np.ones(3_000_000),
-    "dict of arrays 8 MB": lambda: {"step": 3, "u": np.ones(500_000), "v": np.ones(500_000)},
-}
+    return _alternate(comm, [numbers(comm, (rows, 8)), 1, column], [numbers(comm, (rows, 8)), 1, column])
 
 
 def object_ping_pong(comm, name):
@@ -104,32 +86,34 @@ def object_ping_pong(comm, name):
 
     def run(count):
         if other:
-            for _ in range(count):
+            for _ in range(count - 1):
                 send(value, other)
                 receive(None, other)
-        else:
-            for _ in range(count):
-                receive(None, other)
-                send(value, other)
+            return send(value, other), receive(None, other)
+        for _ in range(count - 1):
+            receive(None, other)
+            send(value, other)
+        return receive(None, other), send(value, other)
 
     return run
 
 
 def message_rate(comm, size, window=64):
-    buffers, other = [np.ones(size, "u1") for _ in range(window)], 1 - comm.rank
+    buffers, other = [numbers(comm, size, "u1") for _ in range(window)], 1 - comm.rank
     start, answer, token = (comm.Isend, comm.Recv, bytearray(1)) if other else (comm.Irecv, comm.Send, bytearray(1))
 
     def run(count):
         for _ in range(count):
             MPI.Request.Waitall([start(buffer, other) for buffer in buffers])
             answer(token, other)
+        return buffers
 
     return run
 
 
 def deep_queue(comm, depth):
     """Unmatched messages, taken in reverse order."""
-    data = np.ones(1)
+    data = numbers(comm, 2)
 
     def run(count):
         for _ in range(count):
@@ -138,6 +122,7 @@ def deep_queue(comm, depth):
                 comm.Recv(data, 0, tag)
             MPI.Request.Waitall(requests)
             comm.Barrier()
+        return data
 
     return run
 
@@ -151,6 +136,7 @@ def threads(comm, number):
             worker.start()
         for worker in workers:
             worker.join()
+        return [own(0) for own in runs]
 
     return run
 
@@ -160,51 +146,51 @@ def barrier(comm, _):
 
 
 def allreduce(comm, size):
-    return repeat(comm.Allreduce, np.ones(size // 8), np.ones(size // 8))
+    return repeat(comm.Allreduce, numbers(comm, size // 8), numbers(comm, size // 8))
 
 
 def iallreduce(comm, size):
-    source, target = np.ones(size // 8), np.ones(size // 8)
-    return repeat(lambda: comm.Iallreduce(source, target).Wait())
+    source, target = numbers(comm, size // 8), numbers(comm, size // 8)
+    return repeat(lambda: (comm.Iallreduce(source, target).Wait(), target))
 
 
 def bcast(comm, size):
     """With a barrier, or the root would only be timed filling its queues."""
-    data = np.ones(size, "u1")
-    return repeat(lambda: (comm.Bcast(data), comm.Barrier()))
+    data = numbers(comm, size, "u1")
+    return repeat(lambda: (comm.Bcast(data), comm.Barrier(), data))
 
 
 def reduce(comm, size):
-    return repeat(comm.Reduce, np.ones(size // 8), np.ones(size // 8))
+    return repeat(comm.Reduce, numbers(comm, size // 8), numbers(comm, size // 8))
 
 
 def scan(comm, size):
-    return repeat(comm.Scan, np.ones(size // 8), np.ones(size // 8))
+    return repeat(comm.Scan, numbers(comm, size // 8), numbers(comm, size // 8))
 
 
 def reduce_scatter(comm, size):
-    return repeat(comm.Reduce_scatter_block, np.ones(size // 8 * comm.size), np.ones(size // 8))
+    return repeat(comm.Reduce_scatter_block, numbers(comm, size // 8 * comm.size), numbers(comm, size // 8))
 
 
 def gather(comm, size):
-    return repeat(comm.Gather, np.ones(size, "u1"), np.ones(size * comm.size, "u1"))
+    return repeat(comm.Gather, numbers(comm, size, "u1"), numbers(comm, size * comm.size, "u1"))
 
 
 def scatter(comm, size):
-    return repeat(comm.Scatter, np.ones(size * comm.size, "u1"), np.ones(size, "u1"))
+    return repeat(comm.Scatter, numbers(comm, size * comm.size, "u1"), numbers(comm, size, "u1"))
 
 
 def allgather(comm, size):
-    return repeat(comm.Allgather, np.ones(size, "u1"), np.ones(size * comm.size, "u1"))
+    return repeat(comm.Allgather, numbers(comm, size, "u1"), numbers(comm, size * comm.size, "u1"))
 
 
 def alltoall(comm, size):
-    return repeat(comm.Alltoall, np.ones(size * comm.size, "u1"), np.ones(size * comm.size, "u1"))
+    return repeat(comm.Alltoall, numbers(comm, size * comm.size, "u1"), numbers(comm, size * comm.size, "u1"))
 
 
 def allgatherv(comm, size):
     counts = [size + rank for rank in range(comm.size)]
-    return repeat(comm.Allgatherv, np.ones(counts[comm.rank], "u1"), [np.ones(sum(counts), "u1"), counts])
+    return repeat(comm.Allgatherv, numbers(comm, counts[comm.rank], "u1"), [numbers(comm, sum(counts), "u1"), counts])
 
 
 def object_allreduce(comm, name):
@@ -230,8 +216,9 @@ def subgroup(comm, _):
 
 
 def locked_put(comm, size):
-    window, data, other = MPI.Win.Allocate_shared(size, comm=comm), np.ones(size, "u1"), 1 - comm.rank
-    return repeat(lambda: (window.Lock(other), window.Put(data, other), window.Unlock(other)))
+    window, data, other = MPI.Win.Allocate_shared(size, comm=comm), numbers(comm, size, "u1"), 1 - comm.rank
+    memory = np.frombuffer(window.tomemory(), "u1")
+    return repeat(lambda: (window.Lock(other), window.Put(data, other), window.Unlock(other), memory))
 
 
 def heat_equation(comm, rows):

@@ -7,16 +7,9 @@ nothing is synced, so what is timed is the library and the page cache, not the d
 import os
 import tempfile
 
-import numpy as np
+from cases import repeat
 from mpi4py import MPI
-
-
-def _repeat(call, *arguments):
-    def run(count):
-        for _ in range(count):
-            call(*arguments)
-
-    return run
+from payloads import numbers
 
 
 def _scratch_file(comm):
@@ -34,7 +27,7 @@ def _scratch_file(comm):
 
 def _columns(comm, size, width):
     """A matrix of doubles whose columns the ranks own in turn, `width` at a time. Each has `size` bytes of it."""
-    file, data = _scratch_file(comm), np.ones((size // 8 // width, width))
+    file, data = _scratch_file(comm), numbers(comm, (size // 8 // width, width))
     filetype = MPI.DOUBLE.Create_subarray([len(data), width * comm.size], data.shape, [0, width * comm.rank]).Commit()
     file.Set_view(0, MPI.DOUBLE, filetype)
     file.Write_at_all(0, data)
@@ -43,12 +36,12 @@ def _columns(comm, size, width):
 
 def write_columns(comm, size, width=1):
     file, data = _columns(comm, size, width)
-    return _repeat(file.Write_at_all, 0, data)
+    return repeat(file.Write_at_all, 0, data)
 
 
 def read_columns(comm, size, width=1):
     file, data = _columns(comm, size, width)
-    return _repeat(file.Read_at_all, 0, data)
+    return repeat(file.Read_at_all, 0, data * 0)
 
 
 def write_column_blocks(comm, size):
@@ -60,10 +53,10 @@ def read_column_blocks(comm, size):
 
 
 def write_contiguous(comm, size):
-    return _repeat(_scratch_file(comm).Write_at, size * comm.rank, np.ones(size, "u1"))
+    return repeat(_scratch_file(comm).Write_at, size * comm.rank, numbers(comm, size, "u1"))
 
 
 def read_contiguous(comm, size):
-    file, data = _scratch_file(comm), np.ones(size, "u1")
+    file, data = _scratch_file(comm), numbers(comm, size, "u1")
     file.Write_at_all(size * comm.rank, data)
-    return _repeat(file.Read_at, size * comm.rank, data)
+    return repeat(file.Read_at, size * comm.rank, data * 0)

@@ -1,4 +1,4 @@
-"""The program that each contestant launches. Rank 0 prints one line of JSON per sample."""
+"""The program that each contestant launches. Rank 0 prints one line of JSON per sample, and one per result."""
 
 import ctypes
 import json
@@ -11,11 +11,14 @@ if os.environ.get("BENCHMARK_REFUSE_PEERS"):
     ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE: process_vm_readv now fails, as between containers
 
 import cases
+import everyday_cases
 import file_cases
 import mpi4_cases
+import package_cases
+from fingerprint import fingerprint
 from mpi4py import MPI
 
-CASES = vars(cases) | vars(file_cases) | vars(mpi4_cases)
+CASES = vars(cases) | vars(everyday_cases) | vars(file_cases) | vars(mpi4_cases) | vars(package_cases)
 BATCH_SECONDS = 0.015
 BATCHES = 5
 PROBE_TRIPS = 1500
@@ -52,13 +55,20 @@ def time_batches(comm, run, probe):
         return comm.allreduce(time.perf_counter() - start, MPI.MAX)
 
     count = 1
-    timed(1)
     while (seconds := timed(count)) < BATCH_SECONDS / 3:
         count *= 4
     count = max(1, round(count * BATCH_SECONDS / seconds))
     for _ in range(BATCHES):
         before = probe()
         yield timed(count) / count, before, probe()
+
+
+def first_results(comm, run):
+    """Of the first repetition: how many follow depends on the contestant's speed."""
+    comm.Barrier()
+    results = run(1)
+    comm.Barrier()  # other ranks' puts have arrived
+    return comm.gather(fingerprint(results))
 
 
 def waiting(comm):
@@ -91,6 +101,12 @@ def main(probe_file, rows, role="alone"):
         else:
             inter = comm.Connect(__import__("pyrte").lookup(probe_file, 30))
         comm, other = inter.Merge(not first), {"comm": inter, "other": "child" if first else "parent"}
+    if cpus := os.environ.get("BENCHMARK_CPUS"):  # each test node sees all CPUs, and would bind its rank to the first
+        comm = comm.Split(comm.rank // 2) if comm.size > 2 else comm
+        if MPI.COMM_WORLD.rank >= 2:  # it is only there so that the job has a second node
+            return
+        assert len(set(comm.allgather(os.uname().nodename))) == int(os.environ["BENCHMARK_NODES"]), "misplaced"
+        os.sched_setaffinity(0, [int(cpus.split()[comm.rank])])
     probe = Probe(probe_file, first) if comm.size == 2 else float
     for label, case, argument in json.loads(rows):
         if case == "waiting":
@@ -99,6 +115,9 @@ def main(probe_file, rows, role="alone"):
             samples = spawning(comm, argument)
         else:
             run = cases.ping_pong(size=argument, **other) if other else CASES[case](comm, argument)
+            results = first_results(comm, run)
+            if first:
+                print(json.dumps({label: results}), flush=True)
             samples = time_batches(comm, run, probe)
         for sample in samples:
             if first:

@@ -1,20 +1,21 @@
-"""The speed-ups as a picture."""
+"""The speed-ups as a picture: a line for each group, and a dot for each case."""
 
 from matplotlib.figure import Figure
+from report import by_group
 
 
-def draw(rows, ratios, path):
-    rows = [row for row in rows if row.label in ratios]
-    figure = Figure(figsize=(8, 0.17 * len(rows) + 1), layout="constrained")
+def draw(outcomes, path):
+    groups = by_group(outcomes)
+    figure = Figure(figsize=(8, 0.28 * len(groups) + 1), layout="constrained")
     axes = figure.subplots()
-    places = range(len(rows))
-    lowest = [min(ratios[row.label].values()) for row in rows]
-    colours = ["#2a7ab0" if ratio >= row.goal else "#e08a1e" for ratio, row in zip(lowest, rows, strict=True)]
-    axes.barh(places, [ratio - 1 for ratio in lowest], left=1, color=colours)
-    axes.plot([row.goal for row in rows], places, "k|", label="goal")
-    axes.set_yticks(places, [row.label for row in rows], fontsize=7)
-    axes.set(xscale="log", ylim=(len(rows), -1), xlabel="speed-up over the best peer (orange: short of its goal)")
+    for place, own in enumerate(groups.values()):
+        colours = ["#2a7ab0" if outcome.lowest >= outcome.row.goal else "#e08a1e" for outcome in own]
+        axes.scatter([outcome.lowest for outcome in own], [place] * len(own), c=colours, s=22, alpha=0.7)
+    axes.set_yticks(range(len(groups)), groups, fontsize=9)
+    axes.set(xscale="log", ylim=(len(groups), -1), xlabel="speed-up over the best peer (orange: short of its goal)")
+    axes.set_xticks([0.5, 1, 2, 3, 5, 10, 30, 100, 300])
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="black", linewidth=0.6)
-    axes.legend()
+    axes.grid(color="0.9")
+    axes.set_axisbelow(True)
     figure.savefig(path, dpi=110)

@@ -1,14 +1,16 @@
 """Install the peers, run the same mpi4py programs under pyrte and each of them in turns, and print the ratios.
 
+It fails if pyrte does, or if a result of pyrte's differs from a peer's.
+
 A virtual machine's CPUs may move between near and far cores, so each sample is labelled by the time that a cache
 line took just before and after it, and only samples of one kind are compared.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,12 +18,16 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import report
+import two_nodes
 from contestants import everyone, two_builds
-from table import ROWS
+from table import PACKAGES, ROWS
 
 HERE = Path(__file__).resolve().parent
-RANKS = {"crowded": 8, "spawn": 1, "jobs": 1}
-FAR = 1.7  # times the quickest probe
+RANKS = {"five": 5, "crowded": 8, "spawn": 1}  # by setting, where they are not two
+ON_CLUSTER = ("nodes", "delayed", "second node")
+# Settings in which pyrte races itself: each contestant's name, and how it is launched.
+VARIANTS = {"jobs": {"pyrte": "two jobs", "one job": ""}, "second node": {"pyrte": "idle node", "one node": "one node"}}
 ISOLATED = "BENCHMARK_ISOLATED"
 
 
@@ -41,113 +47,98 @@ def start_to_exit(contestant, row):
             yield row.label, time.perf_counter() - start, 0, 0
 
 
-def measure(contestant, setting, rows, between_jobs=False):
+def measure(contestant, setting, rows, variant):
+    """Returns the samples and the results that the job printed, and whether it succeeded."""
     if setting == "start":
-        return [sample for row in rows for sample in start_to_exit(contestant, row)]
+        return [sample for row in rows for sample in start_to_exit(contestant, row)], True
     with tempfile.NamedTemporaryFile() as probe:
         probe.truncate(4096)
         program = [HERE / "measure.py", probe.name, json.dumps([row[:3] for row in rows])]
         prefix = ["timeout", "-k", "5", str(20 + 10 * len(rows))]
+        nodes, ranks = {"idle node": (2, 3), "one node": (1, 2)}.get(variant, (2, RANKS.get(setting, 2)))
         if setting == "refused" and os.geteuid() == 0:
             prefix += ["setpriv", "--bounding-set", "-sys_ptrace"]
+        elif setting in ON_CLUSTER:
+            prefix = two_nodes.allocation(nodes, ranks) + prefix
         options = {"env": contestant.environment(setting), "stdin": subprocess.DEVNULL, "text": True}
-        if between_jobs:
+        if variant == "two jobs":
             host, guest = (["taskset", "-c", str(cpu)] for cpu in sorted(os.sched_getaffinity(0))[:2])
             with subprocess.Popen([*prefix, *guest, *contestant.command(1, *program, "guest")], **options):
                 job = subprocess.run(
                     [*prefix, *host, *contestant.command(1, *program, "host")], capture_output=True, **options
                 )
         else:
-            ranks = 2 if setting == "jobs" else RANKS.get(setting, 2)
             job = subprocess.run([*prefix, *contestant.command(ranks, *program)], capture_output=True, **options)
     if job.returncode:
-        print(f"{contestant.name} failed in the setting '{setting}': {job.stderr.strip()[-300:]}", file=sys.stderr)
-    return [json.loads(line) for line in job.stdout.splitlines() if line.startswith('["')]
+        print(f"{contestant.name} failed in the setting '{setting}': {job.stderr.strip()[-600:]}", file=sys.stderr)
+    return [json.loads(line) for line in job.stdout.splitlines() if line.startswith(('["', '{"'))], not job.returncode
 
 
-def collect(contestants, rows, rounds):
-    """label -> contestant -> [(seconds, probe before, probe after)]"""
-    samples = defaultdict(lambda: defaultdict(list))
-    for number in range(rounds):
-        print(f"round {number + 1} of {rounds}", file=sys.stderr)
+class Race:
+    def __init__(self, contestants):
+        self.contestants = contestants
+        self.samples = defaultdict(lambda: defaultdict(list))  # label -> contestant -> [(seconds, probe, probe)]
+        self.results = defaultdict(lambda: defaultdict(set))  # label -> the ranks' fingerprints -> contestants
+        self.failed_settings = set()
+
+    def run_round(self, rows):
         for setting in dict.fromkeys(row.setting for row in rows):
             own = [row for row in rows if row.setting == setting]
-            turns = [(one.name, one, False) for one in contestants]
-            if setting == "jobs":
-                turns = [("pyrte", contestants[0], True), ("one job", contestants[0], False)]
-            for start in range(0, len(own), 10):  # short turns, so that all meet the same conditions
-                for name, contestant, between_jobs in turns:
-                    for label, *sample in measure(contestant, setting, own[start : start + 10], between_jobs):
-                        samples[label][name].append(sample)
-    return samples
+            turns = [(name, self.contestants[0], variant) for name, variant in VARIANTS.get(setting, {}).items()]
+            with two_nodes.cluster(setting == "delayed") if setting in ON_CLUSTER else contextlib.nullcontext():
+                for start in range(0, len(own), 10):  # short turns, so that all meet the same conditions
+                    for name, contestant, variant in turns or [(one.name, one, "") for one in self.contestants]:
+                        self._note(name, setting, *measure(contestant, setting, own[start : start + 10], variant))
 
+    def _note(self, name, setting, lines, succeeded):
+        if name == "pyrte" and not succeeded:
+            self.failed_settings.add(setting)
+        for line in lines:
+            if isinstance(line, dict):
+                ((label, fingerprints),) = line.items()
+                self.results[label][tuple(fingerprints)].add(name)
+            else:
+                self.samples[line[0]][name].append(line[1:])
 
-def compare(row, by_contestant, threshold):
-    """For "near", "far" or "": pyrte's median, the best peer's, and that peer."""
-    medians = defaultdict(dict)
-    for name, samples in by_contestant.items():
-        kinds = defaultdict(list)
-        for seconds, before, after in samples:
-            if (before > threshold) == (after > threshold):
-                kinds["far" if before > threshold else "near" if before else ""].append(seconds / row.per)
-        for kind, times in kinds.items():
-            medians[kind][name] = statistics.median(times)
-    # Without a sample of every contestant, the best one might be the one that is missing.
-    complete = {kind: own for kind, own in medians.items() if len(own) == len(by_contestant) > 1 and "pyrte" in own}
-    return {kind: (own.pop("pyrte"), min(own.values()), min(own, key=own.get)) for kind, own in complete.items()}
-
-
-def duration(seconds):
-    return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.4g} ms"
-
-
-def report(rows, samples):
-    """Prints a Markdown table, and returns each row's ratios."""
-    probes = sorted(sample[1] for row in samples.values() for own in row.values() for sample in own if sample[1])
-    threshold = FAR * probes[len(probes) // 50] if probes else 0
-    print("| Case | pyrte | Best peer | Speed-up | On far cores | Goal |\n|---|---:|---:|---:|---:|---:|")
-    ratios = {}
-    for row in rows:
-        found = compare(row, samples[row.label], threshold)
-        if not found:
-            print(f"| {row.label} | | | not measured | | {row.goal:g} |")
-            continue
-        ratios[row.label] = {kind: peer / own for kind, (own, peer, _) in found.items()}
-        own, peer, name = found.get("near") or found.get("") or found["far"]
-        near, far = ratios[row.label].get("near") or ratios[row.label].get(""), ratios[row.label].get("far")
-        cells = [f"{ratio:.2f}" if ratio else "" for ratio in (near, far)]
-        short = " (short)" * (min(ratios[row.label].values()) < row.goal)
-        print(
-            f"| {row.label} | {duration(own)} | {duration(peer)}, {name} | {' | '.join(cells)} | {row.goal:g}{short} |"
-        )
-    if probes:
-        share = sum(probe > threshold for probe in probes) / len(probes)
-        least, most = probes[len(probes) // 50], probes[-len(probes) // 50]
-        print(f"\nProbe: {duration(least)} to {duration(most)}; {share:.0%} far.")
-    return ratios
+    def faults(self):
+        for setting in sorted(self.failed_settings):
+            yield f"pyrte failed in the setting '{setting}'"
+        for label, camps in self.results.items():
+            if len(camps) > 1:
+                names = " against ".join(", ".join(sorted(camp)) for camp in camps.values())
+                yield f"the results of '{label}' differ: {names}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("pattern", nargs="?", default="", help="only the rows that this regular expression finds")
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the groups or rows to run")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--peers", type=Path, default=HERE.parent / "build" / "peers", help="where to install them")
+    parser.add_argument("--installed", action="store_true", help="use what is installed there as it is")
     parser.add_argument("--plot", type=Path, help="also draw the ratios, with matplotlib")
     parser.add_argument("--against", type=Path, help="compare with the pyrte in this virtual environment instead")
     arguments = parser.parse_args()
+    rows = [row for row in ROWS if re.search(arguments.pattern, f"{row.group}: {row.label}")]
+    if os.geteuid() and any(row.setting in ON_CLUSTER for row in rows):
+        print("leaving out the rows with two nodes, which need root", file=sys.stderr)
+        rows = [row for row in rows if row.setting not in ON_CLUSTER]
     contestants = two_builds(arguments.against.resolve()) if arguments.against else everyone(arguments.peers.resolve())
-    if ISOLATED not in os.environ and not arguments.against:
+    if not (ISOLATED in os.environ or arguments.against or arguments.installed):
         for contestant in contestants:
-            contestant.install()
+            contestant.install(any(row.group == PACKAGES for row in rows))
     isolate()
     plot_file = arguments.plot and arguments.plot.resolve()
     os.chdir(HERE)  # where `-m pyrte` does not find the checkout
-    rows = [row for row in ROWS if re.search(arguments.pattern, row.label)]
-    ratios = report(rows, collect(contestants, rows, arguments.rounds))
+    race = Race(contestants)
+    for number in range(arguments.rounds):
+        print(f"round {number + 1} of {arguments.rounds}", file=sys.stderr)
+        race.run_round(rows)
+    outcomes = report.print_tables(rows, race.samples)
     if plot_file:
         import plot
 
-        plot.draw(rows, ratios, plot_file)
+        plot.draw(outcomes, plot_file)
+    sys.exit("\n".join(race.faults()) or None)
 
 
 if __name__ == "__main__":
