@@ -1,5 +1,5 @@
 #!/bin/bash
-# Builds containers/pyrte.sif. It needs Apptainer, debootstrap, and a subuid and subgid range for --fakeroot.
+# Builds containers/pyrte.sif. It needs Apptainer, debootstrap, micromamba, and a subuid and subgid range for --fakeroot.
 # MIRROR is the Debian mirror; by default it is this machine's.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -9,8 +9,10 @@ mirror=${MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 
-# The wheels are fetched out here, where pip knows the site's index, proxy and certificates.
-python3 -m pip download -q --python-version 3.11 --only-binary :all: -d "$stage/wheels" -r containers/requirements.txt
+# Python and the wheels are fetched out here, where the site's index, proxy and certificates are known.
+version=$(cat .python-version)
+micromamba create -q -y --always-copy -p "$stage/python" -c conda-forge "python=$version" > /dev/null
+python3 -m pip download -q --python-version "$version" --only-binary :all: -d "$stage/wheels" -r containers/requirements.txt
 mkdir "$stage/pyrte"
 tar -c --exclude '*.so' --exclude '*.sif' --exclude __pycache__ ./*.md LICENSE MANIFEST.in pyproject.toml setup.py \
     containers docs examples ext pyrte slurm tests | tar -x -C "$stage/pyrte"

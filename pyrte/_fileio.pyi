@@ -1,7 +1,7 @@
 from collections.abc import Callable, Iterable
-from typing import Any, final
+from typing import Any, Self, final
 
-from typing_extensions import Self, disjoint_base
+from typing_extensions import disjoint_base
 
 from pyrte._engine import Request, Status, TypeMap
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+lazy import shlex
 
 from pyrte.errors import PyrteError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import TypedDict, TypeVar
-
-    T = TypeVar("T")
+    from typing import TypedDict
 
     class ProgramFields(TypedDict):
         """The arguments of Program, as they travel in control messages."""
@@ -74,8 +73,6 @@ def _encrypt(text: str) -> str:
 
 
 def _command(text: str) -> str:
-    import shlex
-
     try:
         if shlex.split(text):
             return text
@@ -142,7 +139,7 @@ PARSERS = {name: parse for rows in TABLE.values() for name, _, parse, _ in rows}
 SWITCHES = {name for rows in TABLE.values() for name, placeholder, _, _ in rows if placeholder is None}
 
 
-def parse_with(parser: Callable[[str], T], text: str, source: str) -> T:
+def parse_with[T](parser: Callable[[str], T], text: str, source: str) -> T:
     try:
         return parser(text)
     except ValueError as expected:

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs the Slurm tests on the Slurm of another Debian release, in a throwaway root:
 #   slurm/test_other_version.sh trixie      (Slurm 24.11; forky has 26.05)
-# It needs root and debootstrap. MIRROR is the Debian mirror; by default it is debootstrap's.
+# It needs root, debootstrap and micromamba. MIRROR is the Debian mirror; by default it is debootstrap's.
 # With KEEP=FOLDER the root stays there, and the next run only installs pyrte again.
 set -euo pipefail
 release=${1:?usage: $0 DEBIAN_RELEASE [pytest arguments]}
@@ -31,17 +31,16 @@ if [ ! -d "$root/wheels" ]; then
     printf '#!/bin/sh\nexit 101\n' > "$root/usr/sbin/policy-rc.d"  # no package may start its service
     chmod +x "$root/usr/sbin/policy-rc.d"
     inside DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
-        slurm-wlm munge iproute2 hwloc-nox gcc libc6-dev python3-dev python3-venv hostname mawk procps bsdutils > /dev/null
-    inside python3 -m venv /venv
-    version=$(inside python3 -c 'import sys; print(*sys.version_info[:2], sep=".")')
-    python3 -m pip download -q --python-version "$version" --only-binary :all: -d "$root/wheels" \
-        Cython setuptools pyzmq hypothesis mpi4py mypy numpy pytest pytest-timeout
+        slurm-wlm munge iproute2 hwloc-nox gcc libc6-dev hostname mawk procps bsdutils > /dev/null
+    micromamba create -q -y --always-copy -p "$root/python" -c conda-forge "python=$(cat .python-version)" > /dev/null
+    inside /python/bin/python3 -m venv /venv
+    python3 -m pip download -q --only-binary :all: -d "$root/wheels" -r containers/requirements.txt
 fi
 
 rm -rf --one-file-system "$root/pyrte"
 mkdir "$root/pyrte"
 tar -c --exclude '*.so' --exclude __pycache__ ./*.md LICENSE pyproject.toml setup.py examples ext pyrte slurm tests |
     tar -x -C "$root/pyrte"
-inside /venv/bin/pip install -q --no-index --find-links /wheels -e '.[test]'
+inside sh -c '/venv/bin/pip install -q --no-index --find-links /wheels /wheels/*.whl -e .'
 inside slurmd -V
 inside REQUIRE_ALL_TESTS=1 /venv/bin/python -m pytest -q tests/launch/test_slurm*.py "$@"

@@ -55,7 +55,7 @@ def imports_by_module(package):
 
 def test_there_is_no_import_circle():
     graph = imports_by_module(ROOT / "pyrte")
-    assert "pyrte.daemon.late_parts" in graph["pyrte.daemon.main"]  # which no top-level import names
+    assert "pyrte.daemon.late_parts" in graph["pyrte.daemon.main"]  # which only a lazy import names
     graphlib.TopologicalSorter(graph).prepare()  # raises an error that lists a circle
 
 

@@ -13,14 +13,12 @@ from pyrte.errors import MPIError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, ClassVar, TypeVar
+    from typing import Any, ClassVar
 
     from pyrte._engine import Handle
 
-    H = TypeVar("H", bound=Handle)
 
-
-def constant(cls: type[H], name: str, state: object = None) -> H:
+def constant[H: Handle](cls: type[H], name: str, state: object = None) -> H:
     """A predefined handle."""
     handle = cls._of(state)
     handle._constant = name

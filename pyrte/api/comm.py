@@ -20,11 +20,9 @@ from pyrte.rank import reporting, runtime
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from typing import Any, NoReturn, TypeVar
+    from typing import Any, NoReturn
 
     from pyrte.api.errhandler import Errhandler
-
-    C = TypeVar("C", bound="Comm")
 
 
 class Comm(CommBase):
@@ -222,7 +220,7 @@ class Distgraphcomm(Topocomm, topologies.DistGraphQueries):
     pass
 
 
-def _from_groups(kind: type[C], tag: str, errhandler: Errhandler | None, *groups: engine.Members) -> C:
+def _from_groups[C: Comm](kind: type[C], tag: str, errhandler: Errhandler | None, *groups: engine.Members) -> C:
     comm = kind._of(creation.from_groups(COMM_SELF._live(), tag, *groups))
     if comm and errhandler:
         comm.Set_errhandler(errhandler)

@@ -8,6 +8,7 @@ from pyrte import _engine as engine
 from pyrte import error_classes
 from pyrte.api.arguments import text
 from pyrte.errors import MPIError
+lazy from pyrte._fileio import Converter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,8 +46,6 @@ def period_of(layout: TypeMap) -> TypeMap:
 
 def convert(layout: TypeMap, source: Any, target: Any, outward: bool) -> int:
     """From packed items to their portable form, or back. Returns the number of bytes that were made."""
-    from pyrte._fileio import Converter  # not at the start of every job
-
     try:
         return Converter(period_of(layout).signature(), _NARROWER, _X87).convert(source, target, outward)
     except OverflowError as error:

@@ -17,16 +17,16 @@ from pyrte.api.group import Group
 from pyrte.api.info import INFO_NULL, Info
 from pyrte.api.named_types import BYTE
 from pyrte.errors import MPIError
+lazy from pyrte.api.io import failures, representation, storage
+lazy from pyrte.api.io.failures import FAILURES, as_mpi_error
+lazy from pyrte.api.io.transfers import FileState
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, NoReturn
-
-    from typing_extensions import Self
+    from typing import Any, NoReturn, Self
 
     from pyrte._engine import Request, Status
-    from pyrte.api.io.transfers import FileState
 
     Name = os.PathLike[str] | os.PathLike[bytes] | str | bytes
 
@@ -66,9 +66,6 @@ class File(Handle, HasErrhandler):
 
     @classmethod
     def Open(cls, comm: Intracomm, filename: Name, amode: int = MODE_RDONLY, info: Info = INFO_NULL) -> Self:
-        from pyrte.api.io.failures import FAILURES, as_mpi_error
-        from pyrte.api.io.transfers import FileState
-
         name = os.fsdecode(filename)
         try:
             state = FileState(_expect(comm, Intracomm)._live(), name, integer(amode), _hints(info))
@@ -93,8 +90,6 @@ class File(Handle, HasErrhandler):
 
     @classmethod
     def Delete(cls, filename: Name, info: Info = INFO_NULL) -> None:
-        from pyrte.api.io import failures, storage
-
         name = os.fsdecode(filename)
         _hints(info)
         try:
@@ -310,8 +305,6 @@ def Register_datarep(
     datarep: str, read_fn: Callable[..., object] | None, write_fn: Callable[..., object] | None,
     extent_fn: Callable[[Datatype], int],
 ) -> None:  # fmt: skip
-    from pyrte.api.io import representation
-
     try:
         representation.register(text(datarep), representation.Registered(read_fn, write_fn, extent_fn))
     except MPIError as error:

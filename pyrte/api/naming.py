@@ -6,6 +6,9 @@ A record is a line of JSON that says who owns it, and then the pickled value.
 from __future__ import annotations
 
 import time
+lazy import hashlib
+lazy import json
+lazy import pickle
 
 from pyrte import _engine as engine
 from pyrte import error_classes, home
@@ -25,16 +28,12 @@ LARGEST_VALUE = 16 << 20
 
 
 def _path_of(name: str) -> str:
-    import hashlib
-
     if not isinstance(name, str):
         raise TypeError(f"a name is a string, found {type(name).__name__}")
     return f"{home.folder('names')}/{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()}"
 
 
 def _header(name: str) -> bytes:
-    import json
-
     rank = runtime.current()
     contact = rank.daemon.call(requests.contact())
     owner: NameRecord = {"token": new_token(), "format": FORMAT, "name": name, "job": rank.map.uid, "contact": contact}
@@ -43,8 +42,6 @@ def _header(name: str) -> bytes:
 
 def _read(path: str) -> tuple[bytes, NameRecord, bytes] | None:
     """A record's first line, its owner and its value."""
-    import json
-
     if (content := home.read_private(path)) is None:
         return None
     line, _, value = content.partition(b"\n")
@@ -52,7 +49,7 @@ def _read(path: str) -> tuple[bytes, NameRecord, bytes] | None:
         owner = json.loads(line)
         if owner["format"] != FORMAT:
             raise PyrteError(f"{path} was written by a newer pyrte")
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise PyrteError(f"{path} is damaged: remove it") from None
     return line, owner, value
 
@@ -83,8 +80,6 @@ def _live_record(path: str) -> tuple[bytes, NameRecord, bytes] | None:
 
 def publish(name: str, value: Any) -> None:
     """Make a value known to this user's jobs, until it is unpublished or this job ends. The first publisher wins."""
-    import pickle
-
     path, data = _path_of(name), pickle.dumps(value, 5)
     if len(data) > LARGEST_VALUE:
         raise PyrteError(
@@ -99,8 +94,6 @@ def publish(name: str, value: Any) -> None:
 
 def lookup(name: str, timeout: float | None = 0) -> Any:
     """A published value. Waits up to `timeout` seconds for it, or with None for as long as it takes."""
-    import pickle
-
     path, start, pause = _path_of(name), time.monotonic(), 0.002
     while (record := _live_record(path)) is None:
         if timeout is not None and time.monotonic() - start >= timeout:

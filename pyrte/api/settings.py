@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+lazy import warnings
 
 from pyrte import _engine as engine
 
@@ -43,8 +44,6 @@ def _setting(rc: object, name: str) -> Any:
             setattr(rc, name, value)
     if (type(value) is int and value >= 0) if is_size else value in choices:
         return value
-    import warnings
-
     expected = "a number of bytes" if is_size else f"one of {choices}"
     warnings.warn(f"mpi4py.rc.{name} is ignored: expected {expected}, found {value!r}", RuntimeWarning, stacklevel=1)
     return choices[0]

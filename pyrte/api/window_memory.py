@@ -32,7 +32,7 @@ def _allocate(size: int, mappable: bool) -> tuple[engine.buffer, int] | None:
         if size >= LARGEST:
             return None
         return (engine.allocate_shared(size) if mappable else None) or (engine.buffer.allocate(size, True), 0)
-    except (OSError, MemoryError):
+    except OSError, MemoryError:
         return None
 
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
+lazy import difflib
+lazy from importlib.machinery import PathFinder
+lazy from importlib.util import find_spec
 
 from pyrte.errors import PyrteError
 from pyrte.hardware.hwloc import find_program
 from pyrte.options import PARSERS, SWITCHES, TABLE, Options, Program, parse_count, parse_with
 from pyrte.placement.policy import Policy
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from pyrte.cli.mpirun.translation import Translation
+lazy from pyrte.cli.mpirun import table
+lazy from pyrte.cli.mpirun.files import read_commands
+lazy from pyrte.cli.mpirun.translation import Translation
 
 ALIASES = {"np": "n", "h": "help"}
 # mpirun lets each program have its own. Here a job has one, so two that differ must not pass unnoticed.
@@ -84,8 +86,6 @@ class Invocation:
                 program = Program("", "", [])
 
     def _read_file(self, translation: Translation, path: str, program: Program) -> list[tuple[str, list[str]]]:
-        from pyrte.cli.mpirun.files import read_commands
-
         if program.kind:
             raise PyrteError(f'the programs are read from {path}, so "{program.target}" must go there too')
         # What the command line gives holds for each line that does not give its own.
@@ -107,8 +107,6 @@ class Invocation:
         if options.timeout is None and os.environ.get("MPIEXEC_TIMEOUT", "") not in ("", "0", "-1"):
             options.set("timeout", os.environ["MPIEXEC_TIMEOUT"], "MPIEXEC_TIMEOUT")
         if self._translation is not None or not _is_own_policy(options):
-            from pyrte.cli.mpirun import table
-
             table.finish(self._translator(), programs)
         for program in programs:
             program.fork_if_python()
@@ -141,15 +139,11 @@ class Invocation:
             _name_app(program, words[::-1])
 
     def _translator(self) -> Translation:
-        from pyrte.cli.mpirun.translation import Translation
-
         self._translation = self._translation or Translation(self.options)
         return self._translation
 
     def _translate(self, program: Program, name: str, source: str, values: list[str], words: list[str]) -> str:
         """Carry out another launcher's option, unless it is one of pyrte's by another name: then return that."""
-        from pyrte.cli.mpirun import table
-
         rule = table.TABLE.get(name)
         if rule is None:
             raise PyrteError(f"unknown option {source}{_suggestion(name, [*PARSERS, *ACTIONS, *table.TABLE])}")
@@ -203,8 +197,6 @@ def _exported(text: str) -> dict[str, str]:
 
 
 def _suggestion(name: str, known: list[str]) -> str:
-    import difflib
-
     close = difflib.get_close_matches(name, known, 1)
     return f": did you mean --{close[0]}?" if close else ": see `python -m pyrte --help`"
 
@@ -238,9 +230,6 @@ def _is_python(path: str) -> bool:
 
 
 def _is_module(name: str) -> bool:
-    from importlib.machinery import PathFinder
-    from importlib.util import find_spec
-
     top = name.partition(".")[0]  # finding a submodule would import its package
     return not name.endswith(".py") and (PathFinder.find_spec(top, [os.getcwd()]) or find_spec(top)) is not None
 

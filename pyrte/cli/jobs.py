@@ -89,7 +89,7 @@ def listing() -> str:
         rows.append([f"{job['jobid']:08x}", str(job["size"]), age, compress(job["hosts"]), slurm_id, command])
     columns = range(4 if all(row[4] == "-" for row in rows[1:]) else 5)
     widths = [max(len(row[column]) for row in rows) for column in columns]
-    return "".join("  ".join([*map(str.ljust, row, widths), row[-1]]) + "\n" for row in rows)
+    return "".join("  ".join([*map(str.ljust, row, widths, strict=False), row[-1]]) + "\n" for row in rows)
 
 
 def stacks(name: str) -> str:

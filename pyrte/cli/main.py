@@ -14,6 +14,12 @@ from pyrte.limits import explain
 from pyrte.placement.policy import Policy
 from pyrte.ticket import OPEN, VARIABLE, Ticket, remove_tripwire
 from pyrte.version import VERSION
+lazy from pyrte import slurm
+lazy from pyrte.cli import dry_run, info, jobs
+lazy from pyrte.cli.write_placement import write
+lazy from pyrte.daemon.output_patterns import is_per_rank
+lazy from pyrte.launch.launcher import launch
+lazy from pyrte.launch.step import run_task
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -56,26 +62,19 @@ def _dispatch(invocation: Invocation) -> int:
         except OSError as error:
             raise PyrteError(f"--output-dir: cannot create {options.output_dir}: {error.strerror}") from None
     if options.dry_run:
-        from pyrte.cli.dry_run import describe
-
-        print(describe(options, programs), end="")
+        print(dry_run.describe(options, programs), end="")
         return 0
     _refuse_many_jobs()
     # A step of one task that asks for ranks or hosts is an interactive shell, or a launcher under srun.
     asks = any(program.count or program.host for program in programs)
     asks |= any((options.host, options.hostfile, options.rankfile, options.per_host))
     if os.environ.get("SLURM_STEP_NUM_TASKS", "") not in ("", "1" if asks else ""):
-        from pyrte import slurm
-        from pyrte.launch.step import run_task
-
         if slurm.in_unclaimed_step():
             step = slurm.Step()
             _check_for_srun(options, step.size, step.node_count)
             return run_task(options, programs)
     launchers.forget_launcher()
     query = hwloc.Query()  # it works while the rest is imported
-    from pyrte.launch.launcher import launch
-
     return launch(options, programs, query)
 
 
@@ -84,8 +83,6 @@ def _check_for_srun(options: Options, size: int, node_count: int) -> None:
         option = "--cpu-set" if options.cores else "--nolocal"
         raise PyrteError(f"{option} has no effect under srun, which has placed the tasks already")
     for pattern in filter(None, (options.stdout_pattern, options.stderr_pattern)):
-        from pyrte.daemon.output_patterns import is_per_rank
-
         if node_count > 1 and not is_per_rank(pattern):
             raise PyrteError(f"under srun the nodes cannot share {pattern}: put %r in its name, or use srun's --output")
     Policy(options).check_size(size)
@@ -110,13 +107,7 @@ def _act(action: str, value: str, invocation: Invocation) -> str:
     if action == "version":
         return f"pyrte {VERSION}\n"
     if action == "info":
-        from pyrte.cli.info import describe
-
-        return describe(invocation.options)
+        return info.describe(invocation.options)
     if action == "write-placement":
-        from pyrte.cli.write_placement import write
-
         return write(value)
-    from pyrte.cli import jobs
-
     return jobs.listing() if action == "ps" else jobs.stacks(value)

@@ -47,17 +47,16 @@ def _has_only_imported(frame: FrameType, code: str | None) -> bool:
             with open(frame.f_code.co_filename, "rb") as file:
                 source = file.read()
         body = ast.parse(source).body
-    except (OSError, SyntaxError, ValueError):
+    except OSError, SyntaxError, ValueError:
         return False
     return _reaches_import(body, frame)
 
 
 def _position(frame: FrameType) -> tuple[int, int]:
-    """The line and column of what runs. Python 3.10 has no columns, so there it is the end of the line."""
-    if sys.version_info >= (3, 11):
-        line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
-        if line is not None and column is not None:
-            return line, column
+    """The line and column of what runs. Under -X no_debug_ranges there are no columns, so it is the end of the line."""
+    line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+    if line is not None and column is not None:
+        return line, column
     return frame.f_lineno, sys.maxsize
 
 

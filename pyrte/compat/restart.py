@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+lazy import subprocess
 
 from pyrte import ticket
 
@@ -50,8 +51,6 @@ def command() -> list[str]:
     """The arguments of Python that run the program."""
     if Start.program is None:
         return sys.orig_argv[1:]
-    import subprocess
-
     flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     way = {"module": ["-m"], "code": ["-c"]}.get(Start.program.kind, [])
     return [*flags, *way, Start.program.target, *Start.program.arguments]

@@ -12,6 +12,7 @@ from pyrte.daemon.traffic import Entry, amount, entries_in, write_report
 from pyrte.errors import PyrteError
 from pyrte.hardware import fabrics
 from pyrte.placement.hostlist import compress
+lazy from pyrte.daemon.heat_map import page
 
 if TYPE_CHECKING:
     from pyrte.jobmap import JobMap
@@ -108,8 +109,6 @@ def report(job: JobMap, reported: dict[int, list[PathReport]], options: Options,
         }
         content = json.dumps(document, indent=1)
     else:
-        from pyrte.daemon.heat_map import page
-
         content = page(job, entries, command, _summary(job, entries) + closing)
     try:
         write_report(options.connections_file, [content])

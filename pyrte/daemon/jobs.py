@@ -12,6 +12,7 @@ from pyrte.jobmap import JobMap
 from pyrte.placement.binding import bind_tasks
 from pyrte.placement.policy import Policy
 from pyrte.wire import in_tree, to_rank
+lazy from pyrte.placement.picture import describe_place, draw_node
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -63,8 +64,6 @@ class JobControl:
             else:
                 self._nurseries.start(rank, self._nurseries.own if task is None else task.channel)
         if node.options.report_bindings:
-            from pyrte.placement.picture import describe_place, draw_node
-
             ranks = [(vpid, rank.cpus) for vpid, rank in local.ranks.items()]
             picture = draw_node(node.host, describe_place(own["switch"], own["cu"]), node.topology, ranks)
             node.tree.fence(in_tree.bindings(job_map.jobid, [(node.index, picture)]))

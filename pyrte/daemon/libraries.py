@@ -11,13 +11,13 @@ from pyrte.daemon.library_jobs import LibraryJob
 from pyrte.daemon.pmi1 import Pmi1
 from pyrte.daemon.service_names import ServiceNames
 from pyrte.wire import in_tree, requests
+lazy from pyrte.daemon.pmix.host import PmixHost
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pyrte.daemon.exits import Exits
     from pyrte.daemon.library_sockets import LibrarySocket
     from pyrte.daemon.node import Node
-    from pyrte.daemon.pmix.host import PmixHost
     from pyrte.daemon.ranks import JobTable, LocalJob
     from pyrte.daemon.services import Reply
 
@@ -70,8 +70,6 @@ class Libraries:
             self._pmi1[job.map.jobid].serve(client, line)
 
     def _start_open_mpi(self, client: LibrarySocket, paths: list[str]) -> None:
-        from pyrte.daemon.pmix.host import PmixHost
-
         shared, jobid = self._of(client.rank.job), client.rank.job.map.jobid
         if len(paths) != 3:
             shared.fail(client.rank, 1, "has a line break in LD_LIBRARY_PATH, or in the path of its MPI library")

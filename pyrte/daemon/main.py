@@ -20,14 +20,18 @@ from pyrte.daemon.streams import Streams
 from pyrte.errors import PyrteError
 from pyrte.wire import in_tree, requests, terminal
 from pyrte.wire.tree import EVERYONE, ROOT, depth_of, parent_of
+lazy from pyrte.daemon import wireup
+lazy from pyrte.daemon.debuggers import Debuggers
+lazy from pyrte.daemon.encryption import require_encryption
+lazy from pyrte.daemon.late_parts import LateParts
+lazy from pyrte.daemon.libraries import Libraries
+lazy from pyrte.daemon.profile.collection import Collection
+lazy from pyrte.placement.hostlist import compress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import _socket
 
-    from pyrte.daemon.debuggers import Debuggers
-    from pyrte.daemon.late_parts import LateParts
-    from pyrte.daemon.libraries import Libraries
     from pyrte.daemon.library_sockets import LibrarySocket
     from pyrte.daemon.ranks import LocalJob
     from pyrte.daemon.setup import Setup
@@ -55,8 +59,6 @@ class Daemon:
         self._admission.on_debugger(lambda *stop: self._load_debuggers().admit(*stop))
         profile = None
         if setup.options.wants_profile:
-            from pyrte.daemon.profile.collection import Collection
-
             profile = Collection(node, jobs)
         self._root = Root(node, setup.command, profile) if setup.index == ROOT else None
         if self._root is not None:
@@ -73,22 +75,16 @@ class Daemon:
 
     def _load_late_parts(self) -> LateParts:
         if self._late_parts is None:
-            from pyrte.daemon.late_parts import LateParts
-
             self._late_parts = LateParts(self._node, self._jobs)
         return self._late_parts
 
     def _load_debuggers(self) -> Debuggers:
         if self._debuggers is None:
-            from pyrte.daemon.debuggers import Debuggers
-
             self._debuggers = Debuggers(self._node, self._streams)
         return self._debuggers
 
     def _load_libraries(self) -> Libraries:
         if self._libraries is None:
-            from pyrte.daemon.libraries import Libraries
-
             self._libraries = Libraries(self._node, self._jobs, self._exits)
         return self._libraries
 
@@ -134,16 +130,12 @@ class Daemon:
     def _start(self) -> None:
         node, setup = self._node, self._setup
         if len(setup.hosts) > 1:
-            from pyrte.daemon import wireup
-
             node.mesh = wireup.connect_daemons(node, setup, self._deadline, self._lose_neighbour)
             if node.mode == LAUNCHED:  # the user may stop the launcher in ways that give no warning
                 node.mesh.may_be_suspended.add(ROOT)
         node.loop.after(self._deadline - node.loop.now(), self._check_wire_up)
         self._signals.listen()
         if node.options.encrypts_own_links:
-            from pyrte.daemon.encryption import require_encryption
-
             require_encryption(node.options)
         if node.options.engine == "library":
             self._warn_of_library()
@@ -161,8 +153,6 @@ class Daemon:
         node, hosts = self._node, self._setup.hosts
         if node.wired or node.quitting:
             return
-        from pyrte.placement.hostlist import compress
-
         joined = node.mesh.joined if node.mesh is not None else set()
         within = f"within {node.options.join_timeout:g} s (--join-timeout)"
         advice = "Every task of the step must run pyrte."

@@ -11,6 +11,8 @@ import select
 import signal
 import sys
 import time
+lazy import fcntl
+lazy import termios
 
 from pyrte._cpuset import CpuSet
 from pyrte._linux import die_with_parent
@@ -18,6 +20,7 @@ from pyrte.limits import explain
 from pyrte.wire import to_rank, with_nursery
 from pyrte.wire.channel import closed
 from pyrte.wire.protocol import Fds, Handlers
+lazy from pyrte.daemon import pseudo_terminals
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -153,8 +156,6 @@ def _open_streams(order: StartOrder) -> dict[int, tuple[int, int]]:
     """By standard stream: the rank's end, and the daemon's. Where 1 and 2 share a terminal, 2 is left out."""
     pipes, streams = {}, order["pipes"]
     if (terminal := order["terminal"]) is not None:
-        from pyrte.daemon import pseudo_terminals
-
         try:
             master, slave = pseudo_terminals.open_pair(terminal["size"])
         except OSError:  # the node has none left, and pipes lose only the colours
@@ -195,9 +196,6 @@ def _become_rank(order: StartOrder, pipes: dict[int, tuple[int, int]], parent: i
 
 def _leave_terminal() -> None:
     """Outside the foreground group, only a process whose controlling terminal it is not may read it."""
-    import fcntl
-    import termios
-
     try:
         fcntl.ioctl(0, termios.TIOCNOTTY)
     except OSError:

@@ -7,11 +7,12 @@ import select
 import stat
 from collections import deque
 
+lazy from pyrte.daemon.screen import Screen
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from pyrte.daemon.screen import Screen
     from pyrte.wire.loop import Loop, Timer
     from pyrte.wire.records import Chunk, Terminal, TerminalSize
 
@@ -175,8 +176,6 @@ class Console:
 
     def _screen(self, stream: int) -> Screen:
         if self._file[stream] not in self._screens:
-            from pyrte.daemon.screen import Screen
-
             self._screens[self._file[stream]] = Screen(lambda: size_of_terminal(stream)[1], self._loop.now)
         return self._screens[self._file[stream]]
 

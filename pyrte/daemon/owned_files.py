@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import time
+lazy import json
 
 from pyrte import home
 from pyrte.errors import PyrteError
 from pyrte.wire import requests
+lazy from pyrte.slurm import visits
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,8 +31,6 @@ class OwnedFiles:
 
     def list_job(self, job: JobMap, command: list[str]) -> None:
         """The entry stays until the daemon exits, because jobs that this one has spawned may outlive it."""
-        import json
-
         record: JobRecord = {
             "uid": job.uid,
             "jobid": job.jobid,
@@ -41,8 +41,6 @@ class OwnedFiles:
             "contact": self._contact,
         }
         if "SLURM_JOB_ID" in os.environ:
-            from pyrte.slurm import visits
-
             record["slurm"] = visits.this_job()
         try:
             path = f"{home.folder('jobs')}/{job.uid}.json"

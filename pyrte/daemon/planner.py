@@ -14,6 +14,7 @@ from pyrte.options import MOST_RANKS
 from pyrte.placement.binding import Machine
 from pyrte.placement.plan import distribute
 from pyrte.wire import in_tree, requests
+lazy from pyrte.placement import sitefile
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -74,8 +75,6 @@ class Planner:
         self._start(new_jobid(), placed, setup.programs, None)
 
     def _apply_placement(self, path: str, reports: list[NodeReport]) -> None:
-        from pyrte.placement import sitefile
-
         places = sitefile.read(path)
         for (record, own), name in zip(reports, self._setup.hosts, strict=True):
             sitefile.apply(places, record, name, packages=len(own["masks"][0]) if own["masks"] else 0)

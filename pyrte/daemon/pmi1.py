@@ -62,7 +62,7 @@ class Pmi1:
             return
         try:
             answer = self._commands[fields["cmd"]](client, fields)
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             self._refuse(client, f"sent {text[:80]!r} on PMI_FD, which is no request of PMI-1 that pyrte serves")
             return
         if answer is not None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pyrte.errors import PyrteError
 from pyrte.wire import in_tree
+lazy from pyrte.daemon import connection_map
+lazy from pyrte.daemon.profile.report import report
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -125,12 +127,8 @@ class Root:
     def _give_reports(self, tally: Tally | None) -> None:
         options, console, job = self._node.options, self._node.console, self._first
         if options.wants_connections and job is not None:
-            from pyrte.daemon import connection_map
-
             self._attempt(lambda: console.say(connection_map.report(job, self._connections, options, self._command)))
         if options.wants_profile and job is not None:
-            from pyrte.daemon.profile.report import report
-
             self._attempt(lambda: report(tally, job, self._connections, options, self._command, console.say))
         if self._status and self._likely_cause is not None and not self._report.startswith(self._likely_cause[0]):
             self._report = " ".join(self._likely_cause) + f"\npyrte: then {self._report}" * bool(self._report)

@@ -34,7 +34,7 @@ def find_domains(masks: list[int], load_topology: Callable[[], Topology]) -> lis
         return None
     try:
         topology = load_topology()
-    except (PyrteError, OSError):  # domains only make collectives faster, so the job goes on without them
+    except PyrteError, OSError:  # domains only make collectives faster, so the job goes on without them
         return None
 
     def holder(level: Locality, mask: int) -> int:

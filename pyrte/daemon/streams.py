@@ -10,6 +10,7 @@ from pyrte.daemon.output import WINDOW, Pipe, size_of_terminal
 from pyrte.daemon.setup import LAUNCHED
 from pyrte.wire import in_tree, terminal
 from pyrte.wire.tree import ROOT
+lazy from pyrte.daemon import output_patterns, pseudo_terminals
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,8 +38,6 @@ class Streams:
         self.on_suspension: list[Callable[[bool], object]] = []
         self._patterns: OutputPatterns | None = None
         if node.options.has_output_patterns:
-            from pyrte.daemon import output_patterns
-
             self._patterns = output_patterns.OutputPatterns(node)
         node.messages.on(in_tree.output)(self._print)
         node.messages.on(in_tree.output_written)(self._written)
@@ -84,8 +83,6 @@ class Streams:
     def _fit(self, rank: Rank) -> None:
         for pipe in rank.pipes:
             if pipe.is_terminal and self._size is not None:
-                from pyrte.daemon import pseudo_terminals
-
                 pseudo_terminals.resize(pipe.fd, self._beside_tag(rank, self._size))
                 rank.signal(signal.SIGWINCH, whole_group=True)
 

@@ -77,7 +77,7 @@ def _cancel_step(delay: float) -> None:
     try:
         # With --signal=KILL, scancel would go straight to the nodes, and srun would not be told.
         subprocess.run(["scancel", str(slurm.step_id())], stdin=subprocess.DEVNULL, capture_output=True, timeout=5)
-    except (OSError, subprocess.TimeoutExpired):  # in a container, or on the wrong side of the cut
+    except OSError, subprocess.TimeoutExpired:  # in a container, or on the wrong side of the cut
         pass
 
 
@@ -113,7 +113,7 @@ def _resolve(node: str) -> list[str]:
     try:  # Slurm's name for a node need not be a host name
         shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=20).stdout
         return _addresses_of(shown.split("NodeAddr=")[1].split()[0])
-    except (OSError, IndexError, subprocess.TimeoutExpired):
+    except OSError, IndexError, subprocess.TimeoutExpired:
         raise PyrteError(f"cannot find the address of {node}: add --mpi=pmi2 to srun") from None
 
 

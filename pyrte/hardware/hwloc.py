@@ -6,6 +6,7 @@ import os
 
 from pyrte._linux import memory_file
 from pyrte.errors import PyrteError
+lazy from pyrte.hardware import sysfs
 
 # To hwloc 1, "l1cache" could mean the cache for instructions too.
 TYPES = ("package", "l3cache", "l2cache", "l1dcache", "core", "pu", "numa")
@@ -68,8 +69,6 @@ class Query:
     def masks(self) -> list[list[int]]:
         """For each of TYPES, the CPU masks of its objects by logical index."""
         if self._program is None:
-            from pyrte.hardware import sysfs
-
             return sysfs.read_masks()
         answers = self._finish()
         if len(answers) != len(TYPES) * self._count:

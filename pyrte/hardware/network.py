@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _socket  # see wire/channel.py
 import os
+lazy import ipaddress
 
 from pyrte._linux import interface_addresses
 from pyrte.errors import PyrteError
@@ -45,8 +46,6 @@ def same_subnet(address: str, other: str, prefix: int) -> bool:
 def selects(wanted: str, address: Address) -> bool:
     if "/" not in wanted:
         return wanted in address[:2]
-    import ipaddress
-
     try:
         return ipaddress.ip_address(address[1]) in ipaddress.ip_network(wanted, strict=False)
     except ValueError:

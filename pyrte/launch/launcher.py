@@ -13,6 +13,10 @@ from pyrte.launch.node import run_daemon
 from pyrte.names import new_token
 from pyrte.placement import hosts
 from pyrte.wire import channel as channels
+lazy from pyrte.daemon.encryption import require_encryption
+lazy from pyrte.launch import remote, signal_relay
+lazy from pyrte.placement import access
+lazy from pyrte.slurm import job, origin
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,22 +47,13 @@ def launch(options: Options, programs: list[Program], query: Query) -> int:
     setup.request, setup.programs, setup.topology_query = request, [program.to_wire() for program in programs], query
     options.settle_encryption(request.scheduler is not None, len(request.hosts))
     if options.encrypts_own_links:  # each daemon asks too, but by then the others have been started
-        from pyrte.daemon.encryption import require_encryption
-
         require_encryption(options)
     hosts.claim_allocation()
     if elsewhere:
-        from pyrte.launch import remote
-        from pyrte.placement import access
-
         access.prepare(options, request, names)
         remote.prepare(setup, elsewhere, allocated)
     elif allocated:
-        from pyrte.slurm import origin
-
         if origin.in_batch_script():
-            from pyrte.launch import signal_relay
-
             setup.relay_signals = signal_relay.start
     if (step := slurm.step_id()) is not None:
         os.environ[slurm.CLAIMED] = step
@@ -67,8 +62,6 @@ def launch(options: Options, programs: list[Program], query: Query) -> int:
 
 def _needs_a_step(node: str, host_count: int) -> bool:
     """Whether ranks on this node must be started through srun, to get what the job has here."""
-    from pyrte.slurm import job, origin
-
     missing = job.missing_here(node)
     if missing is None:
         return False

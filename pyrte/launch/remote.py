@@ -53,7 +53,7 @@ def prepare(setup: Setup, hosts: list[Host], allocated: bool) -> None:
 def _resolves(name: str) -> bool:
     try:
         return bool(socket.getaddrinfo(name, None))
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         return False
 
 

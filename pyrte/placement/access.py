@@ -44,7 +44,7 @@ def _addresses(host: Host) -> list[str]:
     name = host.access["ifhn"]
     try:
         found = {str(info[4][0]) for info in socket.getaddrinfo(name, None)}
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         raise PyrteError(f"{host.source}: cannot find the address of ifhn={name}") from None
     if not (usable := sorted(address for address in found if not ipaddress.ip_address(address).is_loopback)):
         raise PyrteError(f"{host.source}: ifhn={name} is a loopback address, which other hosts cannot reach")

@@ -7,6 +7,9 @@ import os
 from pyrte.errors import PyrteError
 from pyrte.placement.plan import Host, Request, UnknownHost
 from pyrte.placement.policy import Policy
+lazy from pyrte.placement import hostfile, sitefile
+lazy from pyrte.placement.hostlist import compress
+lazy from pyrte.placement.schedulers import Allocation
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,16 +43,12 @@ def make_request(
 ) -> Request:
     """Read everything that the user gave about hosts, so that a mistake shows before anything starts."""
     if options.placement is not None:
-        from pyrte.placement import sitefile
-
         sitefile.read(options.placement)
     if slurm_nodes:
         allocated = [Host(name, slots, "the Slurm allocation") for name, slots in slurm_nodes]
         return _request(options, programs, allocated, "Slurm")
     if in_slurm_rank or _allocation_id() in ("", os.environ.get(CLAIMED)):
         return _request(options, programs, [], None)
-    from pyrte.placement.schedulers import Allocation
-
     if not (options.host or options.hostfile or options.rankfile or all(program.host for program in programs)):
         allocation = Allocation()
         allocation.report_doubts()
@@ -70,8 +69,6 @@ def _request(options: Options, programs: list[Program], allocated: list[Host], s
     if not (options.host or options.hostfile or options.rankfile or any(program.host for program in programs)):
         hosts = _without_this_host(allocated or [Host(os.uname().nodename, None, "this machine")], options)
         return Request(hosts, policy, counts, scheduler=scheduler)
-    from pyrte.placement import hostfile
-
     hosts = hostfile.read_hostfile(options.hostfile) if options.hostfile else []
     if allocated:
         hosts = _among(hosts, allocated) or allocated
@@ -112,8 +109,6 @@ def _among(hosts: list[Host], known: list[Host], keep_slots: bool = False) -> li
     by_name = {host.name.lower(): host for host in known}
     for host in hosts:
         if (match := by_name.get(host.name.lower())) is None:
-            from pyrte.placement.hostlist import compress
-
             raise UnknownHost(
                 f'{host.source}: unknown host "{host.name}": the job has {compress(h.name for h in known)}'
             )

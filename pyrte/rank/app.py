@@ -150,12 +150,10 @@ def _run(program: Program) -> None:
     _launcher_main.append(sys.modules["__main__"])
     main = sys.modules["__main__"] = type(sys)("__main__")
     vars(main).update(__builtins__=builtins)
-    if sys.version_info < (3, 14):
-        vars(main).update(__annotations__={})
     target = program.target
     is_file = program.kind == "script" and not os.path.isdir(target) and not target.endswith((".zip", ".pyz"))
     home = {"code": "", "module": os.getcwd()}.get(program.kind, os.path.abspath(target))
-    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+    if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(target)) if is_file else home
     elif program.kind == "script" and not is_file:
         sys.path.insert(0, home)
@@ -166,8 +164,6 @@ def _run(program: Program) -> None:
         exec(compile(target, "<string>", "exec", dont_inherit=True), vars(main))
     elif is_file:
         vars(main).update(__file__=home, __loader__=SourceFileLoader("__main__", home))
-        if sys.version_info < (3, 15):
-            vars(main).update(__cached__=None)
         with open(home, "rb") as file:
             source = file.read()
         reserve_for(source)

@@ -52,7 +52,7 @@ class Stop(ExitStack):
         try:
             source = os.fstat((sys.stdin if self._debugger.use_rawinput else self._debugger.stdin).fileno())
             channel = channels.connect(ticket.socket)
-        except (AttributeError, OSError, ValueError):  # its commands come from no file, or the job is over
+        except AttributeError, OSError, ValueError:  # its commands come from no file, or the job is over
             return
         self.callback(channel.close)
         reporting.flush()

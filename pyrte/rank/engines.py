@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+lazy from importlib.util import module_from_spec
 
 from pyrte import _engine as engine
 from pyrte.compat import restart
@@ -11,6 +12,7 @@ from pyrte.rank import reporting, runtime
 from pyrte.ticket import ENGINE
 from pyrte.version import PACKAGE
 from pyrte.wire import from_rank
+lazy from pyrte.compat.opening import is_in_opening_imports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,8 +35,6 @@ def choose() -> str:
 
 def load_library(own_finder: object) -> None:
     """Put the real mpi4py.MPI into sys.modules. An exception would not do: programs take it to mean "run serially"."""
-    from importlib.util import module_from_spec
-
     name, path = "mpi4py.MPI", sys.modules["mpi4py"].__path__
     try:
         specs = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not own_finder)
@@ -71,8 +71,6 @@ def _start_again(why: str) -> NoReturn:
     rank = runtime.current()
     if rank.finished:  # the interpreter may be past importing anything
         _stop(why, "is past its opening imports")
-    from pyrte.compat.opening import is_in_opening_imports
-
     watched = rank.admission is None or rank.admission.has_nursery
     if restart.Start.pid != os.getpid() or not watched or not is_in_opening_imports(restart.code_of_command()):
         _stop(why, "is past its opening imports")

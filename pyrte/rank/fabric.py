@@ -7,6 +7,7 @@ import os
 
 from pyrte import _engine as engine
 from pyrte.wire import requests
+lazy from pyrte.hardware import fabrics
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,8 +63,6 @@ class Fabric:
         self._daemon.call_later(request, _ignore, _ignore)
 
     def _open(self, job: engine.Job) -> OfiAddress | str:
-        from pyrte.hardware import fabrics
-
         rank, token = self._rank, os.urandom(16)
         any_provider = "ofi" in rank.options.transports
         if not (any_provider or fabrics.devices()):

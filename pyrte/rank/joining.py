@@ -16,6 +16,8 @@ from pyrte.version import PACKAGE, VERSION
 from pyrte.wire import channel as channels
 from pyrte.wire import from_rank, to_rank
 from pyrte.wire.protocol import Handlers
+lazy from pyrte.wire import pmi2
+lazy from pyrte.wire.step_socket import StepSocket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -200,8 +202,6 @@ def take_part_in_pmi(step: slurm.Step, options: Options) -> int | None:
         return None
     if step.starts_daemon:
         return step.pmi_fd
-    from pyrte.wire import pmi2
-
     try:
         client = pmi2.Client(step.pmi_fd, step.id, step.rank, options.join_timeout * pmi2.SHARE_OF_JOIN_TIMEOUT)
         client.fence()
@@ -213,8 +213,6 @@ def take_part_in_pmi(step: slurm.Step, options: Options) -> int | None:
 
 def by_step(options: Options) -> Admission | None:
     """Join as `srun python app.py`."""
-    from pyrte.wire.step_socket import StepSocket
-
     step = slurm.Step()
     door = StepSocket(step.socket_name)
     os.environ[slurm.CLAIMED] = step.id

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+lazy from binascii import crc32
 
 from pyrte import _engine as engine
 from pyrte import error_classes
@@ -21,8 +22,6 @@ LONGEST_NAME = 1023
 
 
 def _checksum(text: str) -> str:
-    from binascii import crc32
-
     return f"{crc32(text.encode(errors='replace')):08x}"
 
 

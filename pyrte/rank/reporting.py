@@ -6,6 +6,8 @@ import os
 import sys
 from _weakrefset import WeakSet  # weakref's own; the rest of that module would slow every start
 from sys import _getframe
+lazy import dis
+lazy import traceback
 
 from pyrte import _engine as engine
 from pyrte.compat.import_hooks import when_imported
@@ -57,8 +59,6 @@ def hide_frames_from_pytest() -> None:
 
 
 def _traceback_of(error: BaseException) -> str:
-    import traceback
-
     return "".join(traceback.format_exception(without_our_frames(error))).rstrip()
 
 
@@ -83,9 +83,6 @@ def cause_of_finalize() -> tuple[str, bool]:
     error = sys.exc_info()[1]
     if error is None or error.__traceback__ is None or (isinstance(error, SystemExit) and not exit_status_of(error)):
         return "", False
-    import dis
-    import traceback
-
     # An `except` block ends by dropping its exception; `finally` and `with` end by raising it again.
     frame = error.__traceback__.tb_frame
     ahead = (step.opname for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
@@ -118,7 +115,7 @@ def flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
-        except (AttributeError, OSError, ValueError):  # replaced, broken or closed by the app
+        except AttributeError, OSError, ValueError:  # replaced, broken or closed by the app
             pass
 
 

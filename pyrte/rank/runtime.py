@@ -25,6 +25,8 @@ from pyrte.rank.state import RankState
 from pyrte.ticket import Ticket
 from pyrte.wire import to_rank
 from pyrte.wire.channel import STACK_SIGNAL, pid_of_other_end
+lazy from pyrte.placement import sitefile
+lazy from pyrte.rank import debugger
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -68,8 +70,6 @@ def current() -> Runtime:
 
 
 def _adapt_debugger(pdb: ModuleType, task: Ticket) -> None:
-    from pyrte.rank import debugger
-
     debugger.adapt(pdb, task)
 
 
@@ -189,7 +189,5 @@ class Runtime(RankState):
 def _map_of_one(options: Options) -> JobMap:
     record = slurm.describe_node(new_token(), 0)
     if options.placement is not None:
-        from pyrte.placement import sitefile
-
         sitefile.apply(sitefile.read(options.placement), record)
     return JobMap(new_jobid(), new_token(), new_token(), [record], [[(0, 1, 1)]])

@@ -5,6 +5,10 @@ from __future__ import annotations
 import os
 
 from pyrte.hardware.network import node_identity
+lazy from pyrte.placement import hostlist, sitefile, textfile
+lazy from pyrte.slurm import job, origin
+lazy from pyrte.slurm.origin import variable
+lazy from pyrte.wire import pmi2
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,8 +22,6 @@ def step_id() -> str | None:
     """The step of srun that this process descends from. Neither a batch script nor the shell of salloc has one."""
     if "SLURM_STEP_NUM_TASKS" not in os.environ:
         return None
-    from pyrte.slurm import origin
-
     return origin.step_id()
 
 
@@ -31,8 +33,6 @@ def in_unclaimed_step() -> bool:
     """Whether this process stands for a task that srun started, so that the other tasks run the same command."""
     if step_id() in (None, os.environ.get(CLAIMED)):
         return False
-    from pyrte.slurm import origin
-
     return not origin.was_typed()
 
 
@@ -40,8 +40,6 @@ class Step:
     """This task's view of its step."""
 
     def __init__(self) -> None:
-        from pyrte.slurm.origin import variable
-
         self.id = str(step_id())
         self.size = int(variable("SLURM_STEP_NUM_TASKS"))
         self.rank = int(variable("SLURM_PROCID"))
@@ -56,20 +54,14 @@ class Step:
         ours = os.environ.get("PMI_RANK") == str(self.rank) and os.environ.get("PMI_SIZE") == str(self.size)
         if not ours or self.node_count == 1 or not os.environ.get("PMI_FD", "").isdecimal():
             return None
-        from pyrte.wire import pmi2
-
         fd = int(os.environ["PMI_FD"])
         return fd if pmi2.leads_to_slurm(fd) else None
 
     def nodes(self) -> tuple[list[str], int]:
         """The step's nodes, and which of them this is."""
-        from pyrte.slurm.origin import variable
-
         name = variable("SLURMD_NODENAME")
         if self.node_count == 1:
             return [name], 0
-        from pyrte.placement import hostlist
-
         names = hostlist.expand(variable("SLURM_STEP_NODELIST"), "SLURM_STEP_NODELIST")
         if len(names) == self.node_count and len(set(names)) < len(names):  # components that share a node
             return names, int(variable("SLURM_NODEID"))
@@ -81,8 +73,6 @@ def allocation() -> list[tuple[str, int]]:
     """The nodes of the allocation that this process runs in, with their slots. A rank's children have none."""
     if not ("SLURM_JOB_NODELIST" in os.environ or "SLURM_JOB_NODELIST_HET_GROUP_0" in os.environ) or in_claimed_step():
         return []
-    from pyrte.slurm import job
-
     return job.slots()
 
 
@@ -107,8 +97,6 @@ def _add_known_place(record: NodeRecord) -> None:
     address, pattern = (os.environ.get(f"SLURM_TOPOLOGY_{part}", "") for part in ("ADDR", "ADDR_PATTERN"))
     record["switch"] = leaf_switch(address, pattern, name)
     if os.environ.get(PLUGIN):
-        from pyrte.placement import sitefile, textfile
-
         sitefile.apply(sitefile.parse([(PLUGIN, textfile.split_words(os.environ[PLUGIN]))]), record, name)
 
 

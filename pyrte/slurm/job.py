@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+lazy import subprocess
 
 from pyrte.errors import PyrteError
 from pyrte.placement import hostlist
@@ -124,11 +125,9 @@ def missing_here(node: str) -> str | None:
 
 def ask(*command: str) -> str:
     """What a command of Slurm prints, or nothing: a container may not have it."""
-    import subprocess
-
     try:
         done = subprocess.run(command, capture_output=True, errors="replace", stdin=subprocess.DEVNULL, timeout=20)
-    except (OSError, subprocess.TimeoutExpired):
+    except OSError, subprocess.TimeoutExpired:
         return ""
     return done.stdout
 

@@ -56,7 +56,7 @@ def decode(data: bytes | bytearray) -> Any:
     """Only for bytes from a process that has proved to be this user's."""
     try:
         return marshal.loads(data)
-    except (EOFError, TypeError, ValueError):
+    except EOFError, TypeError, ValueError:
         raise Malformed(f"expected a control message, found {bytes(data[:40])!r}") from None
 
 

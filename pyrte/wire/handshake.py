@@ -15,6 +15,8 @@ The proofs cover the wish and the verdict, so nobody in between can talk the two
 from __future__ import annotations
 
 import os
+lazy from _blake2 import blake2b  # hashlib's own; importing hashlib would load OpenSSL
+lazy from _operator import _compare_digest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -61,14 +63,10 @@ def uses_tls(transcript: bytes) -> bool:
 
 
 def _proof(key: bytes, *parts: bytes) -> bytes:
-    from _blake2 import blake2b  # hashlib's own; importing hashlib would load OpenSSL
-
     return blake2b(b"".join(parts), key=key, digest_size=32).digest()
 
 
 def _verify(proof: bytes, key: bytes, *parts: bytes) -> None:
-    from _operator import _compare_digest
-
     if not _compare_digest(proof, _proof(key, *parts)):
         raise Rejected("it has another key: it is another user's, or ~/.pyrte is not shared")
 

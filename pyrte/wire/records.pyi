@@ -1,14 +1,10 @@
 """The types in control messages. They exist only for mypy: at run time they are plain tuples and dicts."""
 
 from collections.abc import Sequence
-from typing import Generic, TypedDict, TypeVar
-
-from typing_extensions import NotRequired
+from typing import NotRequired, TypedDict
 
 from pyrte.jobmap import Contact, JobWire, NodeRecord, Runs
 from pyrte.options import ProgramFields
-
-R = TypeVar("R")
 
 # The return type of a message's declaration is one of these, and says where the message may be sent.
 
@@ -72,7 +68,7 @@ class JobNews(ToRank):
 class Request(Packet):
     """Asks a daemon for something, and gets one reply or an error."""
 
-class Call(Request, Generic[R]):
+class Call[R](Request):
     """A request whose reply is an R."""
 
 # Fields

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pyrte.errors import PyrteError
 from pyrte.wire.handshake import Altered, Rejected, StartTls
+lazy from pyrte._engine import TlsSession, prepare_tls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Generator
 
-    from pyrte._engine import TlsSession
     from pyrte.wire.handshake import Script
     from pyrte.wire.protocol import T
 
@@ -19,8 +19,6 @@ PIECE = 1 << 20
 
 
 def has_tls() -> bool:
-    from pyrte._engine import prepare_tls
-
     try:
         prepare_tls()
     except PyrteError:
@@ -51,8 +49,6 @@ class Carrier:
             return end.value  # type: ignore[no-any-return]
 
     def _start(self, start: StartTls) -> OnWire[None]:
-        from pyrte._engine import TlsSession
-
         try:
             session = self._session = TlsSession(start.key, start.is_client)
         except PyrteError as error:

@@ -40,7 +40,7 @@ def one_job(lab, script, draw, lifetime):
     try:
         result = job.result(20)
         eventually(lambda: not lab.processes(), 3)
-    except (subprocess.TimeoutExpired, AssertionError):
+    except subprocess.TimeoutExpired, AssertionError:
         return f"{what}: still running: {lab.processes()}"
     if "WRONG" in result.stdout or (result.returncode == 0 and result.stdout != "right\n" * 12 * ranks):
         return f"{what}: status {result.returncode} with the output {result.stdout!r} and {result.stderr!r}"

@@ -97,7 +97,7 @@ def fuzz_pickles(draw, samples):
         engine.decode_without_pickle(
             damage(draw, draw.choice(samples))[: draw.choice((None, None, draw.randrange(60)))]
         )
-    except (TypeError, ValueError, OverflowError, MemoryError):
+    except TypeError, ValueError, OverflowError, MemoryError:
         pass
 
 

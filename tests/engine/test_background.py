@@ -108,7 +108,7 @@ def test_a_fork_finds_one_thread_and_progress_goes_on(comm):
     request = comm.irecv()
     assert progress_threads()
     with warnings.catch_warnings():
-        warnings.simplefilter("error")  # from 3.12, Python warns of a fork with several threads
+        warnings.simplefilter("error")  # Python warns of a fork with several threads
         for _ in range(20):
             if (child := os.fork()) == 0:
                 os._exit(len(progress_threads()))

@@ -32,7 +32,7 @@ def test_large_messages_are_not_copied(comm):
     arrays = [np.arange(size) for size in (40_000, 70_000)]
     with paths_taken() as taken:
         arrived = comm.sendrecv({"arrays": arrays, "text": "x"}, 1 - comm.rank)
-    assert arrived["text"] == "x" and all(map(np.array_equal, arrived["arrays"], arrays))
+    assert arrived["text"] == "x" and all(map(np.array_equal, arrived["arrays"], arrays, strict=True))
     assert taken["rdma_bytes"] > 8 * 110_000 and not taken["stream"]
 
     blocks = np.full((2, SIZE // 4), comm.rank + 1, np.uint8)

@@ -192,7 +192,7 @@ def test_a_matched_receive_may_wait_long(comm):
 
 def test_without_the_gil_the_job_stops(lab):
     code = "from mpi4py import MPI; print('ran')"
-    if hasattr(sys, "_is_gil_enabled") and "t" in sys.abiflags:
+    if "t" in sys.abiflags:
         job = lab.start(*PYRTE, "-n", 2, "-c", code, env={"PYTHON_GIL": "0"})
     else:
         job = lab.pyrte("-n", 2, "-c", f"import sys; sys._is_gil_enabled = lambda: False; {code}")
@@ -205,7 +205,7 @@ def test_signals_that_come_while_the_main_thread_waits_for_its_turn_in_the_runti
     """No bytecode runs between these calls, so the signals that one has deferred are still due in the next."""
 
     def take_turns():
-        list(map(engine.uninterrupted, [time.sleep] * 200, [0.002] * 200))
+        list(map(engine.uninterrupted, [time.sleep] * 200, [0.002] * 200, strict=True))
 
     ticks, other = [], threading.Thread(target=take_turns)
     signal.signal(signal.SIGALRM, lambda *_: ticks.append(1))

@@ -189,8 +189,8 @@ def check_blocks_of_any_size(comm):
     check("Allgatherv", own, blocks, lambda a, b: ([a, spaced], [b, sizes, spaced]))
     there, back = ([values(99 * a + b, count(a, b)) for a, b in order] for order in pairs_with(me, ranks))
     check("Alltoallv", there, back, lambda a, b: ([a, pairs, spaced], [b, pairs, spaced]))
-    assert all(map(np.array_equal, comm.alltoall(there), back)) and all(
-        map(np.array_equal, comm.allgather(*own), blocks)
+    assert all(map(np.array_equal, comm.alltoall(there), back, strict=True)) and all(
+        map(np.array_equal, comm.allgather(*own), blocks, strict=True)
     )
     there, back = ([values(99 * a + b, 2) for a, b in order] for order in pairs_with(me, ranks))
     check("Alltoall", there, back, lambda a, b: ([a, spaced], [b, spaced]))
@@ -199,7 +199,7 @@ def check_blocks_of_any_size(comm):
         check("Gatherv", own, blocks * at_root, lambda a, b: ([a, spaced], [b, sizes, spaced], root))  # noqa: B023
         check("Scatterv", blocks, own * takes_part, lambda a, b: ([a, sizes, spaced], [b, spaced], root))  # noqa: B023
         gathered, scattered = comm.gather(*own, root), comm.scatter(blocks, root)
-        assert all(map(np.array_equal, gathered, blocks)) if at_root else gathered is None
+        assert all(map(np.array_equal, gathered, blocks, strict=True)) if at_root else gathered is None
         assert np.array_equal(scattered, *own) if takes_part else scattered is None
 
 

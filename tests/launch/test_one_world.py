@@ -132,3 +132,8 @@ def test_a_launcher_may_be_a_ranks_child_but_not_a_rank(job):
     assert stops(job(PYTHON, "-u", "-m", "pyrte", "app.py"), "ranks of another pyrte job")
     code = f"from mpi4py import MPI; import subprocess; subprocess.check_call({[*PYRTE, '-n', '3', 'app.py']})"
     assert worlds(job("-c", code)) == [3] * 6
+
+
+def test_a_lazy_import_of_mpi_joins_the_world(lab):
+    program = lab.script("lazy from mpi4py import MPI\nprint(MPI.COMM_WORLD.allreduce(1))")
+    assert lab.run(3, program) == lab.run(3, sys.executable, "-X", "lazy_imports=all", program) == "3\n" * 3

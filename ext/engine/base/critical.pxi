@@ -1,23 +1,18 @@
 # Critical sections: where the engine changes its queues and tables, no Python code runs.
 #
 # The GIL is the engine's only lock, and Python code could hand it to another thread, call back into the engine, or
-# raise. So a section keeps the GIL, holds the garbage collector off, and postpones the release of users' objects.
+# raise. So a section keeps the GIL, and postpones the release of users' objects. The garbage collector runs only
+# between bytecodes, and where Python checks for signals.
 # The rule is checked both ways: a frame can only be sent inside a section, and the engine's entry points refuse to
 # run inside one.
 
-cdef enum:
-    COLLECTS_ON_ALLOCATION = PY_VERSION_HEX < 0x030c0000  # later versions collect only between bytecodes
-
 cdef int critical_depth = 0
-cdef bint collector_was_enabled = False
 cdef list pending_releases = []  # objects that are kept alive until the section ends
 cdef str unusable = "pyrte has not started"  # why no call can be served, or None
 
 
 cdef inline void enter_critical() noexcept:
-    global critical_depth, collector_was_enabled
-    if COLLECTS_ON_ALLOCATION and not critical_depth:
-        collector_was_enabled = PyGC_Disable()
+    global critical_depth
     critical_depth += 1
 
 
@@ -25,11 +20,8 @@ cdef inline void leave_critical() noexcept:
     """Finalizers may run here, so the caller's state must be consistent."""
     global critical_depth
     critical_depth -= 1
-    if not critical_depth:
-        if COLLECTS_ON_ALLOCATION and collector_was_enabled:
-            PyGC_Enable()
-        if pending_releases:
-            release_pending()
+    if not critical_depth and pending_releases:
+        release_pending()
 
 
 cdef inline void release_later(obj) noexcept:
@@ -61,5 +53,5 @@ def in_critical_section():
 
 
 def require_gil():
-    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+    if not sys._is_gil_enabled():
         raise PyrteError("pyrte needs the GIL, which was forced off: unset PYTHON_GIL, and leave out -X gil=0")

@@ -50,7 +50,6 @@ cdef extern from "Python.h":
     Py_ssize_t item_count "PySequence_Fast_GET_SIZE"(object)
     int Py_EnterRecursiveCall(const char* where) except *
     void Py_LeaveRecursiveCall()
-    enum: PY_VERSION_HEX
     bint Py_IsInitialized()
     int Py_AddPendingCall(int (*function)(void*) except -1, void* argument)
     void* PyEval_GetFrame()

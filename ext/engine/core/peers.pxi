@@ -89,6 +89,10 @@ cdef class Process:
         of_job = "" if self.job is my_job else f" of job {self.job.jobid:08x}"
         return f"rank {<uint32_t>self.name}{of_job}"
 
+    def __format__(self, spec):
+        """str() checks for signals and collects garbage, which must not happen in a critical section."""
+        return format(Process.__str__(self), spec)
+
 
 cdef Process find_peer(uint64_t name):
     cdef Job job = jobs.get(name >> 32)

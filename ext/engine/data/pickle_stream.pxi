@@ -150,7 +150,7 @@ cdef bint put_text(PickleStream* out, str text) except -1:
 
 
 cdef bint is_encodable(str text) noexcept:
-    """Asking would make an exception, and so could run a finalizer."""
+    """Asking would make an exception."""
     cdef Py_UCS4 letter
     for letter in text:
         if 0xd800 <= <uint32_t>letter <= 0xdfff:

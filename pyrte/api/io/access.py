@@ -52,7 +52,7 @@ class Access:
         self.data: Any = data
         if form is not None and data:
             size = len(data) // self._layout.size * form.size_of(self._layout)
-            self.data = memoryview(engine.buffer.allocate(size))  # type: ignore[arg-type]
+            self.data = memoryview(engine.buffer.allocate(size))
             if writing:
                 form.convert(self._layout, data, self.data, True)
         self.size = len(self.data)

@@ -20,9 +20,7 @@ from pyrte.errors import MPIError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
-    from typing_extensions import Self
+    from typing import Any, Self
 
     from pyrte._engine import TypeHandle
     from pyrte.api.context import CommState

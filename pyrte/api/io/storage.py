@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+lazy import fcntl
 
 from pyrte import error_classes as codes
 from pyrte._fileio import is_on_nfs
@@ -71,8 +72,6 @@ def open_again(path: str, amode: int) -> int:
 def bypass_nfs_cache(fd: int) -> None:
     """Linux's NFS client may write back all of a cached page, and with it bytes that another node has changed."""
     if is_on_nfs(fd):
-        import fcntl
-
         fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)
 
 

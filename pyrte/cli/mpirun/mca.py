@@ -6,6 +6,7 @@ import os
 
 from pyrte.cli.mpirun.translation import Translation
 from pyrte.errors import PyrteError
+lazy from pyrte.cli.mpirun.files import read_commands
 
 # A parameter, and the option of pyrte that it is a default for.
 DEFAULTS = {
@@ -46,8 +47,6 @@ def tune(translation: Translation, paths: str) -> None:
     if paths.endswith(".dat"):  # Intel MPI's option of the same name
         translation.set_for_all("I_MPI_TUNING_BIN", os.path.abspath(paths))
         return
-    from pyrte.cli.mpirun.files import read_commands
-
     tuned = Translation(translation.options)
     for path in paths.split(","):
         for tuned.source, words in read_commands(path):

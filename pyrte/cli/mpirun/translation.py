@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+lazy import shlex
 
 from pyrte.errors import PyrteError
 from pyrte.options import Options, Program, parse_count, parse_with
@@ -126,8 +127,6 @@ class Translation:
         self.forks = name == "fork"
 
     def set_launcher_program(self, path: str) -> None:
-        import shlex
-
         if os.path.basename(path) != "srun":
             self.defaults["ssh"] = shlex.quote(path)
 

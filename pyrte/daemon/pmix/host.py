@@ -99,7 +99,7 @@ class PmixHost:
         cpus = CpuSet.from_mask(rank.cpus)
         try:
             locality = self._node.topology.locality_string(cpus)
-        except (PyrteError, OSError):  # Open MPI then knows only that the ranks share the node
+        except PyrteError, OSError:  # Open MPI then knows only that the ranks share the node
             locality = ""
         return rank.program, format_ranges(list(cpus)), locality
 

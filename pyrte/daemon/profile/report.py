@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pyrte.daemon.profile import summary
 from pyrte.daemon.profile.timeline import Timeline
 from pyrte.daemon.traffic import entries_in, write_report
+lazy from pyrte.daemon.profile.page import page
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -30,8 +31,6 @@ def report(
         return
     timeline = Timeline(tally)
     if options.wants_profile_page:
-        from pyrte.daemon.profile.page import page
-
         write_report(options.profile_file, page(job, command, lines, timeline, entries_in(job, paths)))
     else:
         write_report(options.profile_file, timeline.chrome_trace(job, lines))

@@ -50,7 +50,7 @@ def _site_table(tally: Tally, whole: float) -> list[str]:
         size = amount(own["bytes"]) if own["bytes"] else ""
         rows.append((*shares, f"{rank}: {duration(most)}", f"{own['calls']:,}", size, str(label_of(tally, site))))
     widths = [max(len(row[column]) for row in rows) for column in range(5)]
-    return ["  " + "  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]
+    return ["  " + "  ".join([*map(str.rjust, row, widths, strict=False), row[-1]]) for row in rows]
 
 
 def _blame_line(tally: Tally, key: BlameKey, own: BlameTally) -> str:
