@@ -20,7 +20,7 @@ from pyrte.rank import reporting, runtime
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from typing import Any, NoReturn
+    from typing import Any, NoReturn, Self
 
     from pyrte.api.errhandler import Errhandler
 
@@ -38,18 +38,18 @@ class Comm(CommBase):
         """A handle for a part of this communicator: an Intercomm if this is one, and otherwise an Intracomm."""
         return (Intercomm if self._live().inter else Intracomm)._of(state)
 
-    def Dup(self: C, info: Info | None = None) -> C:
+    def Dup(self, info: Info | None = None) -> Self:
         copy = creation.duplicate(self._live(), info)
         self._copy_attributes(copy)
         return self._of(copy)
 
-    def Clone(self: C) -> C:
+    def Clone(self) -> Self:
         return Comm.Dup(self)
 
-    def Dup_with_info(self: C, info: Info) -> C:
+    def Dup_with_info(self, info: Info) -> Self:
         return Comm.Dup(self, info)
 
-    def Idup(self: C, info: Info | None = None) -> tuple[C, engine.Request]:
+    def Idup(self, info: Info | None = None) -> tuple[Self, engine.Request]:
         return Comm.Dup(self, info), engine.completed_request()
 
     Idup_with_info = Idup
