@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import importlib
 import re
 import sys
 
@@ -121,3 +122,16 @@ def test_the_manual_has_examples_and_no_dead_links():
     for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_every_system_call_that_is_named_exists():
+    """A Python that was built against an old C library lacks some, as conda's does."""
+    named = {
+        found
+        for path in (*(ROOT / "pyrte").rglob("*.py"), *(ROOT / "ext").rglob("*.p[xy][ix]"))
+        for found in re.findall(
+            r"(?<![\w.])(os|fcntl|mmap|resource|select|signal|_?socket)\.([A-Za-z]\w+)", path.read_text()
+        )
+    }
+    assert ("os", "fork") in named
+    assert {(module, name) for module, name in named if not hasattr(importlib.import_module(module), name)} == set()

@@ -6,6 +6,7 @@ import mmap
 import os
 
 from pyrte import _engine as engine
+from pyrte._linux import memory_file
 from pyrte.api import comm, file, window
 from pyrte.rank import runtime
 from pyrte.version import PACKAGE
@@ -53,7 +54,7 @@ def start() -> None:
     rank = runtime.current()
     rank.need_daemon()
     events = min(max(JOB_EVENTS // rank.map.size, FEWEST_EVENTS), MOST_EVENTS) if rank.options.profile_file else 0
-    fd = os.memfd_create("pyrte-profile")
+    fd = memory_file("pyrte-profile")
     os.ftruncate(fd, engine.ledger_size(events))
     engine.open_ledger(mmap.mmap(fd, 0), events, _label)
     rank.daemon.send(profiles.ledger_opened(Fds([fd])))

@@ -47,7 +47,7 @@ class Garbage:
 
 @on_ranks(4, transports=ALL_TRANSPORTS)
 def test_a_collection_at_every_chance_and_its_finalizer_communicates(comm):
-    inside, finalized, alone = [], [], MPI.COMM_SELF.Dup()
+    inside, finalized, kept, alone = [], [], [], MPI.COMM_SELF.Dup()
 
     def finalize():
         inside.append(engine.in_critical_section())
@@ -60,10 +60,13 @@ def test_a_collection_at_every_chance_and_its_finalizer_communicates(comm):
 
     gc.callbacks.append(before_collecting)
     gc.set_threshold(1, 10**6, 10**6)
+    sys.setprofile(lambda *_: kept.append([]))  # only a growing number of containers starts a collection
     mixed_traffic(comm)
+    sys.setprofile(None)
     gc.callbacks.clear()
     gc.collect()
-    assert len(finalized) > 20 and finalized == list(range(1, len(inside) + 1)) and not any(inside)
+    assert len(finalized) > 20, len(finalized)
+    assert finalized == list(range(1, len(inside) + 1)) and not any(inside)
 
 
 @on_ranks(3, transports=ALL_TRANSPORTS)

@@ -42,10 +42,12 @@ def bounds(name, ranks, per_node, large):
             "Reduce_scatter_block": (log2 + 3 + on_node, log2 + 4, 4 * ranks),
         }[name]
     table = {
-        ("Barrier", "allreduce"): (2 * one_way, tree, 0),
+        ("Barrier",): (2 * one_way, tree, 0),
+        ("allreduce",): (log4 + on_node + one_way, tree, 0),  # a node's objects combine in pairs
         ("Bcast", "bcast"): (one_way, tree, 0),
         ("Bcast of 1.3 MB",): (log2 + on_node, 3, 0),
-        ("Reduce", "reduce"): (one_way + 1, tree + 1, 2 * 8),
+        ("Reduce",): (one_way + 1, tree + 1, 2 * 8),
+        ("reduce",): (log4 + on_node + 1, tree + 1, 2 * 8),
         ("Allreduce",): (2 * one_way, tree, 2400),
         ("Scan", "Exscan", "scan"): (log2 + 2 * on_node + 1, 2 * log2, 4 * 8),
         ("Gather", "Gatherv", "gather", "Scatter", "Scatterv", "scatter"): (depth, tree, bundled),
