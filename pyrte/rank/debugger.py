@@ -7,12 +7,14 @@ pdb, with readline, does the line editing, on a pseudo-terminal that takes the p
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import signal
 import sys
 import threading
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
+lazy import ctypes
 
 from pyrte.rank import joining, reporting
 from pyrte.ticket import Ticket
@@ -106,6 +108,7 @@ class Stop(ExitStack):
         self._replace(debugger, "prompt", f"[{label}] {debugger.prompt}")
         self._replace(reporting, "in_debugger", True)
         debugger.nosigint = True  # once the program goes on, Ctrl-C is for the whole job
+        _restart_libedit()
         signal.raise_signal(signal.SIGWINCH)  # has readline ask for the size
 
     def _resume(self, channel: channels.Channel) -> None:
@@ -113,6 +116,21 @@ class Stop(ExitStack):
         continues = debugger.stoplineno == -1 and debugger.stopframe is debugger.botframe
         channel.send(terminal.debugger_resumes(not (continues or debugger.quitting)))
         next(channel.receive(wait=True))
+
+
+@functools.cache
+def _restart_libedit() -> None:
+    """If Python's readline is libedit, and found no terminal when it was imported, it would never show a prompt."""
+    first = sys.modules.get("readline")
+    if first is None or getattr(first, "backend", "") != "editline":
+        return
+    # Each import chains its handler of SIGWINCH to the one before, which must not be that same handler.
+    try:
+        signal.signal(signal.SIGWINCH, signal.getsignal(signal.SIGWINCH) or signal.SIG_DFL)
+    except ValueError:  # this is not the main thread
+        ctypes.pythonapi.PyOS_setsig(signal.SIGWINCH, None)
+    del sys.modules["readline"]
+    importlib.import_module("readline").set_completer_delims(first.get_completer_delims())
 
 
 def _put_back(saved: int, fd: int, terminal_fd: int) -> None:
@@ -143,6 +161,8 @@ def adapt(pdb: ModuleType, own_ticket: Ticket | None = None) -> None:
     if not hasattr(getattr(pdb, "Pdb", None), "_cmdloop") or hasattr(pdb.Pdb._cmdloop, "__wrapped__"):
         return
     _hide_our_frames(pdb.Pdb)
+    if own_ticket or Ticket.inherited():  # pyrepl would hold on to the streams and the prompt that pdb had at first
+        vars(pdb)["_pyrepl_available"] = lambda: False
     os.register_at_fork(after_in_child=_renew_lock)
     thread = threading.local()
     interaction = pdb.Pdb.interaction
