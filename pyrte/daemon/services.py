@@ -28,25 +28,28 @@ class Reply(Generic[T]):
         self.wanted = True  # until it is answered, or the asker goes away
         self.on_withdrawal: Callable[[], object] | None = None
 
+    def _conclude(self, action: Callable[..., object] | None, *values: object) -> None:
+        """The callbacks often refer back to this reply. Dropping them spares the garbage collector a cycle."""
+        self.wanted, self.on_withdrawal = False, None
+        del self._answer, self._refuse
+        if action is not None:
+            action(*values)
+
     def __call__(self, value: T, fds: Sequence[int] = ()) -> None:
         if self.wanted:
-            self.wanted = False
-            self._answer(value, fds)
+            self._conclude(self._answer, value, fds)
         else:
             for fd in fds:
                 os.close(fd)
 
     def fail(self, error: int, text: str) -> None:
         if self.wanted:
-            self.wanted = False
-            self._refuse(error, text)
+            self._conclude(self._refuse, error, text)
 
     def withdraw(self) -> None:
         """The asker no longer waits."""
         if self.wanted:
-            self.wanted = False
-            if self.on_withdrawal is not None:
-                self.on_withdrawal()
+            self._conclude(self.on_withdrawal)
 
 
 def reply_over_wire(send: Callable[[int, object, Sequence[int]], object]) -> Reply[object]:
