@@ -11,7 +11,8 @@ trap 'rm -rf "$stage"' EXIT
 
 # Python and the wheels are fetched out here, where the site's index, proxy and certificates are known.
 version=$(cat .python-version)
-micromamba create -q -y --always-copy -p "$stage/python" -c conda-forge "python=$version" > /dev/null
+micromamba create -q -y --always-copy -p "$stage/python" --relocate-prefix /opt/python \
+    -c conda-forge "python=$version" > /dev/null
 python3 -m pip download -q --python-version "$version" --only-binary :all: -d "$stage/wheels" -r containers/requirements.txt
 mkdir "$stage/pyrte"
 tar -c --exclude '*.so' --exclude '*.sif' --exclude __pycache__ ./*.md LICENSE MANIFEST.in pyproject.toml setup.py \

@@ -50,7 +50,7 @@ cdef extern from "<ifaddrs.h>":
 
 
 def memory_file(str name):
-    """os.memfd_create, which Pythons that were built for an old C library, like conda's, do not have."""
+    """memfd_create, which Pythons that were built for an old C library, like conda's, do not have."""
     cdef bytes text = name.encode()
     cdef long fd = syscall(SYS_memfd_create, <char*>text, <int>MFD_CLOEXEC)
     if fd < 0:

@@ -32,7 +32,8 @@ if [ ! -d "$root/wheels" ]; then
     chmod +x "$root/usr/sbin/policy-rc.d"
     inside DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
         slurm-wlm munge iproute2 hwloc-nox gcc libc6-dev hostname mawk procps bsdutils > /dev/null
-    micromamba create -q -y --always-copy -p "$root/python" -c conda-forge "python=$(cat .python-version)" > /dev/null
+    micromamba create -q -y --always-copy -p "$root/python" --relocate-prefix /python \
+        -c conda-forge "python=$(cat .python-version)" > /dev/null
     inside /python/bin/python3 -m venv /venv
     python3 -m pip download -q --only-binary :all: -d "$root/wheels" -r containers/requirements.txt
 fi

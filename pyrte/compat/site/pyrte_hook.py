@@ -38,7 +38,7 @@ def has_another_launcher() -> bool:
         return True
     try:
         found = os.fstat(int(fd))
-    except OSError, ValueError:
+    except (OSError, ValueError):
         return False
     return found.st_mode >> 12 == 0o14 and str(found.st_ino) != inode  # another socket
 
@@ -50,7 +50,7 @@ def install() -> None:
     sys.path.append(SITE[: -len("/pyrte/compat/site")])  # pyrte need not be installed
     try:
         from pyrte import compat
-    except ImportError, SyntaxError:
+    except (ImportError, SyntaxError):
         remove_tripwire()
         size, state = os.environ.get("PYRTE_TICKET", "").split()[3:5] or ("1", "")
         if size != "1" and state == "open" and os.environ.get("PYRTE_ENGINE") != "library":
