@@ -34,7 +34,7 @@ class Contestant:
     def command(self, ranks, *program):
         if self.name not in PACKAGES:
             return [self.folder / "bin/python", "-m", "pyrte", "-n", str(ranks), *program]
-        flags = ["--allow-run-as-root", *["--oversubscribe"] * (ranks > 2)] if self.name == "Open MPI" else []
+        flags = ["--allow-run-as-root", *["--oversubscribe"] * (ranks != 2)] if self.name == "Open MPI" else []
         return [self.folder / "bin/mpiexec", *flags, "-n", str(ranks), self.folder / "bin/python", *program]
 
     def environment(self, setting):

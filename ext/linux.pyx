@@ -1,3 +1,4 @@
+# cython: embedsignature.format=clinic
 """The few Linux calls that the standard library lacks."""
 
 from cpython.exc cimport PyErr_SetFromErrno

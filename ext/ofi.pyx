@@ -1,3 +1,4 @@
+# cython: embedsignature.format=clinic
 """A reliable, ordered libfabric endpoint. The library is the site's own, loaded when it is first needed.
 
 Small messages are copied through one registered block. Reads and writes go straight to the program's memory.

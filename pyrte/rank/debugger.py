@@ -29,13 +29,15 @@ if TYPE_CHECKING:
     from pyrte.wire.protocol import Fds
     from pyrte.wire.records import ToDebugger
 
+WORD_BREAKS = " \t\n`@#%^&*()=+[{]}\\|;:'\",<>?"  # for completion, as pdb sets them
 
 _streams_lock = threading.Lock()  # threads share the standard streams, so they stop one at a time
+_readline_lock = threading.RLock()
 
 
-def _renew_lock() -> None:
-    global _streams_lock
-    _streams_lock = threading.Lock()
+def _renew_locks() -> None:
+    global _streams_lock, _readline_lock
+    _streams_lock, _readline_lock = threading.Lock(), threading.RLock()
 
 
 class Stop(ExitStack):
@@ -108,7 +110,7 @@ class Stop(ExitStack):
         self._replace(debugger, "prompt", f"[{label}] {debugger.prompt}")
         self._replace(reporting, "in_debugger", True)
         debugger.nosigint = True  # once the program goes on, Ctrl-C is for the whole job
-        _restart_libedit()
+        _start_readline()
         signal.raise_signal(signal.SIGWINCH)  # has readline ask for the size
 
     def _resume(self, channel: channels.Channel) -> None:
@@ -119,18 +121,33 @@ class Stop(ExitStack):
 
 
 @functools.cache
-def _restart_libedit() -> None:
-    """If Python's readline is libedit, and found no terminal when it was imported, it would never show a prompt."""
-    first = sys.modules.get("readline")
-    if first is None or getattr(first, "backend", "") != "editline":
-        return
-    # Each import chains its handler of SIGWINCH to the one before, which must not be that same handler.
-    try:
-        signal.signal(signal.SIGWINCH, signal.getsignal(signal.SIGWINCH) or signal.SIG_DFL)
-    except ValueError:  # this is not the main thread
-        ctypes.pythonapi.PyOS_setsig(signal.SIGWINCH, None)
-    del sys.modules["readline"]
-    importlib.import_module("readline").set_completer_delims(first.get_completer_delims())
+def _start_readline() -> None:
+    """Python's readline may be libedit, which edits only if it found a terminal in its usual mode when imported."""
+    with _readline_lock, suppress(ImportError):
+        if getattr(sys.modules.get("readline"), "backend", "") == "editline":  # pytest imports it early
+            # Each import chains its handler of SIGWINCH to the one before, which must not be that same handler.
+            try:
+                signal.signal(signal.SIGWINCH, signal.getsignal(signal.SIGWINCH) or signal.SIG_DFL)
+            except ValueError:  # this is not the main thread
+                ctypes.pythonapi.PyOS_setsig(signal.SIGWINCH, None)
+            del sys.modules["readline"]
+        importlib.import_module("readline").set_completer_delims(WORD_BREAKS)
+
+
+def _put_off_line_editing(pdb: ModuleType) -> None:
+    """A new debugger would set up pyrepl and readline on the rank's own streams, before it has its turn."""
+    create = pdb.Pdb.__init__
+
+    @functools.wraps(create)
+    def create_without_readline(*arguments: object, **named: object) -> None:
+        with _readline_lock, ExitStack() as stack:
+            if "readline" not in sys.modules:
+                sys.modules["readline"] = None  # type: ignore[assignment]  # which makes its import fail
+                stack.callback(sys.modules.pop, "readline")
+            create(*arguments, **named)
+
+    vars(pdb)["_pyrepl_available"] = lambda: False
+    pdb.Pdb.__init__ = create_without_readline
 
 
 def _put_back(saved: int, fd: int, terminal_fd: int) -> None:
@@ -161,9 +178,9 @@ def adapt(pdb: ModuleType, own_ticket: Ticket | None = None) -> None:
     if not hasattr(getattr(pdb, "Pdb", None), "_cmdloop") or hasattr(pdb.Pdb._cmdloop, "__wrapped__"):
         return
     _hide_our_frames(pdb.Pdb)
-    if own_ticket or Ticket.inherited():  # pyrepl would hold on to the streams and the prompt that pdb had at first
-        vars(pdb)["_pyrepl_available"] = lambda: False
-    os.register_at_fork(after_in_child=_renew_lock)
+    if own_ticket or Ticket.inherited():
+        _put_off_line_editing(pdb)
+    os.register_at_fork(after_in_child=_renew_locks)
     thread = threading.local()
     interaction = pdb.Pdb.interaction
 
