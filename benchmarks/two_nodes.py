@@ -3,22 +3,20 @@
 import contextlib
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 CLUSTER = Path(__file__).resolve().parents[1] / "slurm" / "cluster.sh"
-DELAY_MS = 0.1
-# The second node leaves the bridge, and joins it again through two taps with Debian's vde-wirefilter between them.
+DELAY_LINE = [sys.executable, Path(__file__).with_name("delay_line.py"), "100e-6", "br0", "br1"]
+# The second node moves to a bridge of its own.
 REWIRE = """
 echo 1 > /proc/sys/net/ipv4/conf/br0/arp_notify
 ip link set br0 address 02:00:00:00:00:01  # it has borrowed a port's, which may be the one that leaves
 ip link add br1 type bridge
-for side in 0 1; do ip tuntap add tap$side mode tap; ip link set tap$side master br$side up; done
 ip link set v2 master br1
 ip link set br1 up
 """
-# The ranks spin on all CPUs, so the wire gets a real-time priority. It ends with the cluster.
-WIRE = f"chrt -f 1 dpipe vde_plug tap://tap0 = wirefilter -d {DELAY_MS} = vde_plug tap://tap1 > /dev/null 2>&1 &"
 UNTIL_FORWARDING = 'until [ "$(bridge link | grep -c "state forwarding")" = 4 ]; do sleep 0.1; done'
 
 
@@ -29,7 +27,8 @@ def cluster(delayed):
         subprocess.run([CLUSTER, "up"], check=True)
         try:
             if delayed:
-                subprocess.run([CLUSTER, "run", "sh", "-ec", REWIRE + WIRE], check=True)
+                subprocess.run([CLUSTER, "run", "sh", "-ec", REWIRE], check=True)
+                subprocess.run([CLUSTER, "run", *DELAY_LINE], check=True)  # it ends with the cluster
                 subprocess.run([CLUSTER, "run", "timeout", "30", "sh", "-c", UNTIL_FORWARDING], check=True)
             yield
         finally:
