@@ -1,7 +1,7 @@
 """The timed operations: plain mpi4py, which every contestant runs unchanged.
 
 A case is set up with a communicator, and returns a function that does the operation a given number of times. That
-function returns the results, which must be the same for all contestants.
+function returns the results, which are compared between the contestants.
 """
 
 import sys
@@ -30,7 +30,7 @@ def repeat(call, *arguments):
 def ping_pong(comm, size, allocate=None, other=None):
     """Half the time of this is one way."""
     outgoing, incoming = (np.frombuffer(allocate(size), "u1") if allocate else np.empty(size, "u1") for _ in range(2))
-    outgoing[...], incoming[...] = numbers(comm, size, "u1"), 0
+    outgoing[...], incoming[...] = numbers(MPI.COMM_SELF, size, "u1"), 0
     return _alternate(comm, outgoing, incoming, other)
 
 

@@ -1,4 +1,4 @@
-"""A checksum of a case's results, which must be the same under pyrte and under each peer."""
+"""A checksum of a case's results, by which pyrte's are compared with the peers'."""
 
 import zlib
 

@@ -51,11 +51,12 @@ def main():
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 32])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--peers", type=Path, default=HERE.parent / "build" / "peers", help="where to install them")
+    parser.add_argument("--installed", action="store_true", help="use what is installed there as it is")
     arguments = parser.parse_args()
     peers = arguments.peers.resolve()
-    if ISOLATED not in os.environ:
+    if not (ISOLATED in os.environ or arguments.installed):
         for name, package in PACKAGES.items():
-            Contestant(name, peers / package).install()
+            Contestant(name, peers / package).install(False)
     isolate()
     print("| ms, pyrte / own launcher | Ranks | Least | Median | Median CPU time |\n|---|---:|---:|---:|---:|")
     with tempfile.TemporaryDirectory() as folder:

@@ -69,6 +69,6 @@ def persistent(comm, argument):
         for _ in range(count):
             start()
             wait()
-        return incoming
+        return outgoing, incoming  # mpi4py's request does not keep its buffers alive
 
     return run

@@ -1,6 +1,6 @@
 """Install the peers, run the same mpi4py programs under pyrte and each of them in turns, and print the ratios.
 
-It fails if pyrte does, or if a result of pyrte's differs from a peer's.
+It fails if pyrte does, or if a result of pyrte's is that of no peer.
 
 A virtual machine's CPUs may move between near and far cores, so each sample is labelled by the time that a cache
 line took just before and after it, and only samples of one kind are compared.
@@ -104,7 +104,8 @@ class Race:
         for setting in sorted(self.failed_settings):
             yield f"pyrte failed in the setting '{setting}'"
         for label, camps in self.results.items():
-            if len(camps) > 1:
+            # The peers disagree among themselves on the neighbours in a periodic grid of two.
+            if len(camps) > 1 and ({"pyrte"} in camps.values() or sum("pyrte" in camp for camp in camps.values()) > 1):
                 names = " against ".join(", ".join(sorted(camp)) for camp in camps.values())
                 yield f"the results of '{label}' differ: {names}"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
+from _blake2 import blake2b  # hashlib's own; importing hashlib would load OpenSSL
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -30,13 +30,13 @@ RETRY = 3.0  # ZeroMQ does not come back to an address whose handshake has faile
 
 def key_pair(secret: bytes, index: int) -> tuple[bytes, bytes]:
     """(public, private) for one daemon."""
-    private = z85.encode(hashlib.blake2b(f"curve {index}".encode(), key=secret, digest_size=32).digest())
+    private = z85.encode(blake2b(f"curve {index}".encode(), key=secret, digest_size=32).digest())
     return zmq.curve_public(private), private
 
 
 def derived_ports(secret: bytes, index: int) -> list[int]:
     """Where a daemon listens when nobody can be told: the first free one of these, all below ephemeral ports."""
-    digest = hashlib.blake2b(f"ports {index}".encode(), key=secret, digest_size=24).digest()
+    digest = blake2b(f"ports {index}".encode(), key=secret, digest_size=24).digest()
     return [20000 + int.from_bytes(digest[start : start + 2], "big") % 12000 for start in range(0, 24, 2)]
 
 

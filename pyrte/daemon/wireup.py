@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import socket
-import subprocess
 import time
+from _blake2 import blake2b  # hashlib's own; importing hashlib would load OpenSSL
 from typing import TYPE_CHECKING
+lazy import subprocess
 
 from pyrte import home, slurm
 from pyrte.daemon.mesh import SILENT, Mesh, derived_ports, key_pair
@@ -53,7 +53,7 @@ def connect_daemons(node: Node, setup: Setup, deadline: float, lost: Callable[[i
 
 
 def secret_of_step(step_id: str) -> bytes:
-    return hashlib.blake2b(step_id.encode(), key=home.user_key()).digest()
+    return blake2b(step_id.encode(), key=home.user_key()).digest()
 
 
 def _new_mesh(node: Node, keys: tuple[bytes, bytes], lost: Callable[[int, str], None]) -> Mesh:

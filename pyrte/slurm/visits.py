@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import subprocess
 from typing import TYPE_CHECKING
+lazy import subprocess
 
 from pyrte.errors import PyrteError
 

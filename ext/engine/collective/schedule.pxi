@@ -17,6 +17,7 @@ cdef list NO_STEPS = []
 @cython.no_gc
 @cython.final
 @cython.internal
+@cython.freelist(32)
 cdef class Step:
     cdef int action, rank
     cdef bint across

@@ -13,7 +13,7 @@ cdef inline bint sockets_due(bint moved, bint waiting) except -1:
         return False
     cdef double tick = coarse_now()
     if tick == last_tick:  # the daemon's news can wait for the next tick, and a wait watches the sockets as it spins
-        return noticed_count or (networked and (not waiting or sockets_are_busy() or turns % 32 == 0))
+        return noticed_count or (networked and (not waiting or sockets_are_busy() or turns % 128 == 0))
     last_tick = tick
     if tick > next_upkeep:
         keep_up(tick)
