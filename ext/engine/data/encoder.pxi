@@ -5,6 +5,7 @@
 cdef enum:
     BATCH = 256  # items that the reader has on its stack for one container
     MOST_DEPTH = 24
+    MEMOIZED_FROM = 256  # bytes. Few small objects have anything in them twice, so the first attempt spares the memos
     MOST_DIMENSIONS = 64
     SEPARATE_FROM = 48 * KiB  # an array this large travels as a part of its own, uncopied
     MOST_SEPARATE = 4096
@@ -18,8 +19,8 @@ cdef enum:  # places in that list, and in scalar_kinds
 cdef struct Encoder:
     PickleStream stream
     KnownClasses known
-    bint memoizes_top  # few objects contain themselves, so the first attempt does not
-    bint has_cycle
+    bint memoizes_all  # as in the second attempt
+    bint lacks_memo  # for an object that has come up again
     int arrays
 
 cdef PyObject* separate_arrays[MOST_SEPARATE]
@@ -234,11 +235,11 @@ cdef bint put_other(Encoder* encoder, PyObject* pointer, int depth) except -1:
         found = find_memo(out, pointer)
         if found.generation == memo_generation:
             put_reference(out, found.index)
-            encoder.has_cycle = found.index == UNFINISHED
-            return not encoder.has_cycle
+            encoder.lacks_memo = found.index == UNFINISHED
+            return not encoder.lacks_memo
         if not take_memo(out, found, pointer):
             return False
-        memo = pointer if depth or encoder.memoizes_top else NULL
+        memo = pointer if encoder.memoizes_all or out.cursor - out.start > MEMOIZED_FROM else NULL
 
     if kind is list or kind is dict or kind is set:
         put(out, EMPTY_LIST if kind is list else EMPTY_DICT if kind is dict else EMPTY_SET)
@@ -268,16 +269,16 @@ cdef bint put_other(Encoder* encoder, PyObject* pointer, int depth) except -1:
     return simple
 
 
-cdef bint encode_simple(obj, Encoder* encoder, bint memoizes_top=False) except -1:
+cdef bint encode_simple(obj, Encoder* encoder, bint memoizes_all=False) except -1:
     """Pickle `obj`, leaving its large arrays in `separate_arrays`. The caller closes the stream."""
     open_stream(&encoder.stream)
-    encoder.memoizes_top, encoder.has_cycle, encoder.arrays, encoder.known.count = memoizes_top, False, 0, 0
+    encoder.memoizes_all, encoder.lacks_memo, encoder.arrays, encoder.known.count = memoizes_all, False, 0, 0
     put(&encoder.stream, PROTO)
     put(&encoder.stream, 5)
     if put_object(encoder, <PyObject*>obj, 0):
         put(&encoder.stream, STOP)
         return True
-    if memoizes_top or not encoder.has_cycle:
+    if memoizes_all or not encoder.lacks_memo:
         return False
     close_stream(&encoder.stream)
     return encode_simple(obj, encoder, True)

@@ -41,7 +41,7 @@ cdef enum:
     SLACK = 2 * KiB  # takes what is written without a check: opcodes, numbers and shapes
     LONGEST_PICKLE = 1024 * MiB  # a longer one is left to pickle, so every length and index fits in four bytes
     FIRST_MEMO_BITS = 10
-    UNFINISHED = -1  # in place of a memo's index: the object does not exist yet when the reader gets here
+    UNFINISHED = -1  # in place of a memo's index: the reader has not been told to remember the object
 
 cdef struct Memo:
     PyObject* obj
