@@ -31,7 +31,7 @@ if [ ! -d "$root/wheels" ]; then
     printf '#!/bin/sh\nexit 101\n' > "$root/usr/sbin/policy-rc.d"  # no package may start its service
     chmod +x "$root/usr/sbin/policy-rc.d"
     inside DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
-        slurm-wlm munge iproute2 hwloc-nox gcc libc6-dev hostname mawk procps bsdutils > /dev/null
+        slurm-wlm munge iproute2 hwloc-nox gcc libc6-dev hostname netbase mawk procps bsdutils > /dev/null
     micromamba create -q -y --always-copy -p "$root/python" --relocate-prefix /python \
         -c conda-forge "python=$(cat .python-version)" > /dev/null
     inside /python/bin/python3 -m venv /venv
